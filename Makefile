@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+KERNELS := torchstoch/_backends/cpu
+
+.PHONY: mnist test lint bench
+
+mnist: .venv/kernels
+	$(BIN)/torchstoch mnist-dbn $(ARGS)
+
+test: .venv/test-extra .venv/kernels
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/test-extra
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/bench-extra .venv/kernels
+	$(BIN)/python benchmarks/rbm.py $(ARGS)
+
+.venv/installed: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/%-extra: .venv/installed
+	$(BIN)/pip install --editable '.[$*]'
+	touch $@
+
+# Numba recompiles a cached kernel when its own file changes, but not when a file that it calls does.
+.venv/kernels: $(wildcard $(KERNELS)/*.py) | .venv/installed
+	rm -rf $(KERNELS)/__pycache__
+	touch $@

@@ -1,0 +1,1 @@
+"""The data sets that ship with torchstoch; README.md has their credits."""
