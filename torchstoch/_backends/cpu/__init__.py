@@ -1,0 +1,1 @@
+"""Numba kernels for float32 models on a CPU."""

@@ -1,0 +1,68 @@
+"""How kernels are compiled, cached and spread over threads."""
+
+import os
+import threading
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import numba
+import torch
+
+inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+"""Decorates a function that only kernels call."""
+
+serial = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+"""Decorates a kernel that is too short to gain from threads."""
+
+
+class _Pool:
+    """Numba's thread pool, kept at PyTorch's size."""
+
+    def __init__(self) -> None:
+        # Numba's fallback pool aborts the process if two Python threads enter it at once.
+        self.lock = threading.Lock()
+        self.owner = os.getpid()
+        self.caller = threading.local()
+
+    def size(self) -> int:
+        # OpenMP's threads do not survive a fork, such as that of a DataLoader worker.
+        if os.getpid() != self.owner:
+            return 1
+        wanted = torch.get_num_threads()
+        size = min(wanted, numba.config.NUMBA_NUM_THREADS)
+        if size > 1 and getattr(self.caller, "size", None) != size:
+            numba.set_num_threads(size)
+            torch.set_num_threads(wanted)  # Starting Numba's pool resets the OpenMP count that they share.
+            self.caller.size = size
+        return size
+
+
+_pool = _Pool()
+
+
+def threaded(function: Any) -> Callable[..., Any]:
+    """Decorate a kernel that shares its work out with `prange`.
+
+    Its first argument, the number of threads, is supplied here. Its result must not depend on that number.
+    """
+    # Numba's cache is keyed by name and not by options, so the twin needs a name of its own.
+    twin = FunctionType(function.__code__, function.__globals__)
+    twin.__qualname__ = f"{function.__qualname__}_serial"
+    on_one_thread = serial(twin)
+    on_many_threads = numba.njit(
+        cache=True,
+        nogil=True,
+        error_model="numpy",
+        no_cfunc_wrapper=True,
+        parallel=dict.fromkeys(["comprehension", "reduction", "setitem", "numpy", "stencil", "fusion"], False),
+    )(function)
+
+    def launch(*arguments: Any) -> Any:
+        threads = _pool.size()
+        if threads == 1:
+            return on_one_thread(1, *arguments)
+        with _pool.lock:
+            return on_many_threads(threads, *arguments)
+
+    return launch

@@ -1,0 +1,200 @@
+"""Kernels for the update in `interface.Step`: gradient, centering and step in one pass over the weights."""
+
+from typing import Any
+
+import numpy as np
+from numba import prange, types
+from numba.extending import intrinsic
+
+from .compiler import inline, serial, threaded
+from .lanes import (
+    INT32,
+    INTEGERS,
+    WIDTH,
+    Lanes,
+    absolute,
+    address,
+    broadcast,
+    claim,
+    from_bits,
+    full,
+    largest,
+    load,
+    prefetch,
+    sqrt,
+    store,
+    total,
+    where_less,
+)
+from .rounded import store_rounded, transpose_block
+from .sparse import Floats, Lists, Panels, Words, list_active, sum_rows
+
+_BLOCK = WIDTH * WIDTH
+_NEGLIGIBLE = 1e-12  # The offset of a unit that stays off would decay into slow subnormal floats.
+
+
+@inline
+def _move_offset(offset: Floats, tile: int, mean: Lanes, share: float) -> Lanes:
+    old = load(offset, (tile * WIDTH,))
+    new = old + share * (mean - old)
+    new = where_less(new, _NEGLIGIBLE, 0, new)
+    store(offset, (tile * WIDTH,), new)
+    return new
+
+
+@serial
+def input_statistics(inputs: Words, data_rows: int, offset: Floats, offset_share: float, gap: Floats) -> None:
+    """Move `offset` toward the mean of the data rows; `gap` receives that mean less the mean of the rest."""
+    for tile in range(inputs.shape[1]):
+        data, rest = full(0), full(0)
+        for row in range(data_rows):
+            data += from_bits(inputs[row, tile])
+        for row in range(data_rows, len(inputs)):
+            rest += from_bits(inputs[row, tile])
+        _move_offset(offset, tile, data / data_rows, offset_share)
+        store(gap, (tile * WIDTH,), data / data_rows - rest / max(len(inputs) - data_rows, 1))
+
+
+@threaded
+def contrast_errors(
+    threads: int,
+    positive: Floats,
+    negative: Floats,
+    offset: Floats,
+    share: float,
+    errors: Floats,
+    sums: Floats,
+) -> None:
+    """Stack a machine's centered hidden probabilities, each phase over its count and the negative negated."""
+    data_rows, chains = positive.shape[1] // WIDTH, negative.shape[1] // WIDTH
+    for tile in prange(len(errors)):
+        data_sum, chain_sum = full(0), full(0)
+        for row in range(data_rows):
+            data_sum = data_sum + load(positive, (tile, row * WIDTH))
+        center = _move_offset(offset, np.int64(tile), data_sum / data_rows, share)
+        for row in range(data_rows):
+            store(errors, (tile, row * WIDTH), (load(positive, (tile, row * WIDTH)) - center) * (1 / data_rows))
+        for row in range(chains):
+            chance = load(negative, (tile, row * WIDTH))
+            chain_sum = chain_sum + chance
+            store(errors, (tile, (data_rows + row) * WIDTH), (center - chance) * (1 / chains))
+        store(sums, (np.int64(tile) * WIDTH,), data_sum / data_rows - chain_sum / chains)
+
+
+@serial
+def prediction_errors(targets: Words, probabilities: Floats, errors: Floats, sums: Floats) -> None:
+    """A layer's targets less its probabilities, over their count."""
+    for tile in range(len(errors)):
+        error_sum = full(0)
+        for row in range(len(targets)):
+            error = (from_bits(targets[row, tile]) - load(probabilities, (tile, row * WIDTH))) * (1 / len(targets))
+            store(errors, (tile, row * WIDTH), error)
+            error_sum += error
+        store(sums, (tile * WIDTH,), error_sum)
+
+
+@intrinsic
+def _gather_bit(_: Any, words: Any, index: Any, bit: Any) -> Any:
+    """The word made of bit `bit` of each of the 32 words from `words[index]` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = builder.load(address(context, builder, signature, values, INTEGERS), align=4)
+        mask = broadcast(builder, builder.shl(INT32(1), values[2]), WIDTH)
+        return builder.bitcast(builder.icmp_unsigned("!=", builder.and_(vector, mask), INTEGERS(None)), INT32)
+
+    return types.uint32(words, index, types.uint32), generate
+
+
+@inline
+def _list_rows_by_unit(inputs: Words, tile: int, lists: Lists) -> None:
+    """For each unit of a tile, list the rows in which it is on."""
+    row_tiles = -(-len(inputs) // WIDTH)
+    column = np.zeros(row_tiles * WIDTH, np.uint32)
+    for row in range(len(inputs)):
+        column[row] = inputs[row, tile]
+    by_unit = np.empty((WIDTH, row_tiles), np.uint32)
+    for unit in range(WIDTH):
+        for row_tile in range(row_tiles):
+            by_unit[unit, row_tile] = _gather_bit(column, (row_tile * WIDTH,), unit)
+    list_active(by_unit, 0, lists[tile * WIDTH : (tile + 1) * WIDTH])
+
+
+@threaded
+def update_weights(
+    threads: int,
+    inputs: Words,
+    errors: Floats,
+    error_sums: Floats,
+    input_offset: Floats,
+    output_offset: Floats,
+    weights: Floats,
+    squares: Floats,
+    rounded: Panels,
+    mirror: Panels,
+    lists: Lists,
+    output_shifts: Floats,
+    input_shifts: Floats,
+    quantum: float,
+    rate: float,
+    square_share: float,
+    weight_decay: float,
+    epsilon: float,
+) -> float:
+    """Step along (inputs − input_offset)ᵀ errors, and return the size of the largest new weight.
+
+    `rounded` and, unless it is empty, its transpose `mirror` receive the new weights in units of `quantum`.
+    The shifts receive the change of the weights times each layer's offsets, one partial sum a tile.
+    """
+    output_tiles, input_tiles = len(weights), inputs.shape[1]
+    for tile in prange(input_tiles):
+        _list_rows_by_unit(inputs, np.int64(tile), lists)
+
+    peaks = np.empty(output_tiles * input_tiles, np.float32)
+    for block in prange(len(peaks)):
+        tile, input_tile = divmod(np.int64(block), input_tiles)
+        error_sum, center = load(error_sums, (tile * WIDTH,)), load(output_offset, (tile * WIDTH,))
+        shift, peak = full(0), full(0)
+        for unit in range(input_tile * WIDTH, (input_tile + 1) * WIDTH):
+            at = (tile, unit * WIDTH)
+            prefetch(weights, (tile, unit * WIDTH + _BLOCK))
+            prefetch(squares, (tile, unit * WIDTH + _BLOCK))
+            claim(rounded, (tile, unit * WIDTH + _BLOCK))
+            weight, square = load(weights, at), load(squares, at)
+            gradient = sum_rows(errors, tile, lists, unit) - input_offset[unit] * error_sum - weight_decay * weight
+            square = square * (1 - square_share) + square_share * (gradient * gradient + epsilon**2)
+            change = rate * gradient / sqrt(square)
+            weight = weight + change
+            store(squares, at, square)
+            store(weights, at, weight)
+            store_rounded(rounded, at, weight * (1 / quantum))
+            shift = shift + input_offset[unit] * change
+            peak = where_less(peak, absolute(weight), absolute(weight), peak)
+            if len(mirror):
+                claim(mirror, (input_tile, tile * _BLOCK + unit % WIDTH * WIDTH))
+                input_shifts[tile, unit] = total(center * change)
+        if len(mirror):
+            transpose_block(rounded, (tile, input_tile * _BLOCK), mirror, (input_tile, tile * _BLOCK))
+        store(output_shifts, (input_tile, tile * WIDTH), shift)
+        peaks[block] = largest(peak)
+    return peaks.max()
+
+
+@serial
+def update_bias(
+    bias: Floats,
+    squares: Floats,
+    gradients: Floats,
+    shifts: Floats,
+    rate: float,
+    square_share: float,
+    epsilon: float,
+) -> None:
+    """Step along `gradients`, and take up the `shifts` from `update_weights`."""
+    for unit in range(0, len(bias), WIDTH):
+        gradient = load(gradients, (unit,))
+        square = load(squares, (unit,)) * (1 - square_share) + square_share * (gradient * gradient + epsilon**2)
+        change = rate * gradient / sqrt(square)
+        for part in range(len(shifts)):
+            change -= load(shifts, (part, unit))
+        store(squares, (unit,), square)
+        store(bias, (unit,), load(bias, (unit,)) + change)

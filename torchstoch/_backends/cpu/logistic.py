@@ -1,0 +1,42 @@
+"""The logistic function and its relatives, on vectors."""
+
+import math
+
+from .compiler import inline
+from .lanes import Lanes, absolute, product, to_exponent, total, where_less
+
+# Past this field a unit is taken as certain. That is off by 1e-13, and keeps slow subnormal floats away.
+_SATURATION = 30.0
+# Adding this rounds a float32 to a whole number n, and leaves the exponent field of 2^n in its lowest bits.
+_ROUNDER = 1.5 * 2**23 + 127
+_LOG_2 = math.log(2)
+
+
+@inline
+def _decay(field: Lanes) -> Lanes:
+    """exp(-|field|), to a relative error of 2e-6 or less."""
+    size = absolute(field)
+    power = where_less(_SATURATION, size, _SATURATION, size) * (-1 / _LOG_2)
+    rounded = power + _ROUNDER
+    x = (power - (rounded - _ROUNDER)) * _LOG_2
+    series = 1 + x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
+    return where_less(_SATURATION, size, 0, series * to_exponent(rounded))
+
+
+@inline
+def sigmoid(field: Lanes) -> Lanes:
+    decay = _decay(field)
+    return where_less(field, 0, decay, 1) / (1 + decay)
+
+
+@inline
+def softplus_total(field: Lanes) -> float:
+    """Σ log(1 + exp(field)) over the lanes, with one logarithm for all of them."""
+    return total(where_less(field, 0, 0, field)) + math.log(product(1 + _decay(field)))
+
+
+@inline
+def softplus_change(old: Lanes, new: Lanes) -> float:
+    """`softplus_total(new) - softplus_total(old)`, with less cancellation."""
+    linear = where_less(new, 0, 0, new) - where_less(old, 0, 0, old)
+    return total(linear) + math.log(product((1 + _decay(new)) / (1 + _decay(old))))

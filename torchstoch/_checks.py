@@ -1,0 +1,29 @@
+"""Argument checks. Each raises a ValueError that names the argument and its value."""
+
+import math
+import numbers
+from typing import Any
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    """`value` as a plain int."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
+    return int(value)
+
+
+def check_number(
+    name: str, value: Any, *, at_least: float = -math.inf, above: float = -math.inf, below: float = math.inf
+) -> float:
+    """`value` as a plain, finite float."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and above < float(value) < below and float(value) >= at_least):
+        limits = {"at least": at_least, "above": above, "below": below}
+        wanted = "".join(f", {word} {limit:g}" for word, limit in limits.items() if math.isfinite(limit))
+        raise ValueError(f"{name} must be a finite number{wanted}, got {value!r}")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
