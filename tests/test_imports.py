@@ -1,0 +1,56 @@
+"""Imports run one way, and the optimizers stay light."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+# A part may import the parts in earlier rows, and none in its own row.
+LEVELS = [
+    {"_checks", "_files"},
+    {"_seeds", "_backends", "_array_files"},
+    {"_rows"},
+    {"optim", "mcmc"},
+    {"nn", "linear"},
+    {"serialization"},
+    {"training", "likelihood", "datasets", "plots", "cli"},
+    {"__init__", "__main__"},
+]
+LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
+
+
+def imported_names(path):
+    """The dotted name of everything that a file imports from torchstoch."""
+    package = ".".join(path.relative_to(ROOT).parent.parts)
+    names = []
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{module}.{alias.name}" for alias in node.names]
+    return [name for name in names if name.startswith("torchstoch.")]
+
+
+def test_imports_run_one_way():
+    paths = list((ROOT / "torchstoch").rglob("*.py"))
+    assert paths
+    for path in paths:
+        part = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for other in {name.split(".")[1] for name in imported_names(path)} - {part}:
+            assert LEVEL_OF[other] < LEVEL_OF[part], f"{path} imports {other}"
+            assert (part, other) != ("nn", "optim"), path
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("[!_]*.py")), ids=lambda path: path.stem)
+def test_recipes_use_public_names_only(recipe):
+    assert not [name for name in imported_names(recipe) if "._" in name]
+
+
+def test_the_optimizers_load_nothing_heavy():
+    code = "import sys, torchstoch.optim; print(*{'numba', 'matplotlib', 'torchvision'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""

@@ -1,0 +1,169 @@
+"""A user's data, in whatever form it came, as checked rows of probabilities."""
+
+import math
+import warnings
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
+
+from ._backends.interface import Backend, States
+
+_CHUNK_ENTRIES = 2**21  # Whole-data passes convert this many entries at a time, never a full copy.
+
+
+def as_tensor(data: Any, name: str) -> Tensor:
+    """A tensor or anything that NumPy reads, as a real tensor; it shares their memory where it can."""
+    if not isinstance(data, Tensor):
+        try:
+            array = np.asarray(data)
+            if not array.dtype.isnative or min(array.strides, default=0) < 0:
+                array = array.astype(array.dtype.newbyteorder("="), order="C")
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # It is only read.
+                data = torch.from_numpy(array)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{name} must be a tensor or a rectangular array of numbers, and this {type(data).__name__} "
+                "is neither; convert it, and leave out any labels"
+            ) from None
+    if data.is_complex():
+        raise ValueError(f"{name} must hold real numbers, got {data.dtype}")
+    # PyTorch can do little with the wider unsigned types but convert them.
+    return data.float() if data.dtype in (torch.uint16, torch.uint32, torch.uint64) else data
+
+
+def check_probabilities(values: Tensor, name: str, slack: float = 0.0) -> None:
+    """Refuse values outside [0, 1], with the remedy that their range suggests."""
+    if values.numel() == 0:
+        return
+    low, high = map(float, values.detach().aminmax())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise ValueError(f"{name} contains NaN or infinite values; drop or fill in those rows")
+    if low < -slack or high > 1 + slack:
+        if low < -slack:
+            remedy = "undo any standardisation, or rescale it to [0, 1]"
+        else:
+            remedy = "divide 8-bit pixels by 255, or turn counts into 0 and 1 with (x > 0)"
+        raise ValueError(f"{name} must lie in [0, 1] for binary units, but runs from {low:.7g} to {high:.7g}; {remedy}")
+
+
+class Rows:
+    """Examples that have been checked against a model's visible layer. Sparse data stays sparse."""
+
+    def __init__(self, data: Any, units: int, name: str = "data") -> None:
+        self.name, self.units = name, units
+        table = _to_table(data, name)
+        if table.ndim == 0 or len(table) == 0:
+            raise ValueError(f"{name} has no rows")
+        if table.ndim < 2 or math.prod(table.shape[1:]) != units:
+            raise ValueError(
+                f"{name} has shape {tuple(table.shape)} but the model has {units} visible units; "
+                f"give one example a row, each with {units} values"
+            )
+        self.sparse = table.layout != torch.strided
+        if self.sparse and table.ndim > 2:
+            raise ValueError(f"sparse {name} must have two dimensions, got shape {tuple(table.shape)}")
+        self.table = _to_csr(table) if self.sparse else table.flatten(1)
+        self.values = self.table.values() if self.sparse else self.table
+        extremes = [torch.stack(chunk.aminmax()) for chunk in self._value_chunks() if chunk.numel()]
+        check_probabilities(torch.cat(extremes) if extremes else self.values, name)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def _value_chunks(self) -> tuple[Tensor, ...]:
+        return self.values.split(_CHUNK_ENTRIES if self.sparse else self.chunk_rows)
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(1, _CHUNK_ENTRIES // self.units)
+
+    def is_binary(self) -> bool:
+        return all(((chunk == 0) | (chunk == 1)).all() for chunk in self._value_chunks())
+
+    def take(self, rows: Tensor) -> Tensor:
+        """Some rows, dense."""
+        if not self.sparse:
+            return self.table[rows]
+        row_starts = self.table.crow_indices()
+        starts = row_starts[rows].long()
+        lengths = row_starts[rows + 1] - starts
+        owner = torch.repeat_interleave(lengths)
+        entries = torch.arange(len(owner), device=owner.device) + (starts + lengths - lengths.cumsum(0))[owner]
+        dense = self.values.new_zeros(len(rows), self.units)
+        dense[owner, self.table.col_indices()[entries]] = self.values[entries]
+        return dense
+
+    def draw(self, backend: Backend, rows: Tensor) -> States:
+        """Some rows as binary states; each call draws grey values afresh."""
+        return backend.draw(self.take(rows)) if self.sparse else backend.draw(self.table, rows)
+
+    def spread(self, count: int) -> Tensor:
+        """The indices of `count` evenly spaced rows; rows repeat if there are fewer."""
+        return torch.arange(count) * len(self) // count
+
+    def chunks(self, limit: int) -> Iterator[Tensor]:
+        """The indices of at most `limit` evenly spaced rows, in pieces that are small when dense."""
+        yield from self.spread(min(limit, len(self))).split(self.chunk_rows)
+
+    def fingerprint(self) -> str:
+        """Tells one data set from another by its size and a thousand of its rows."""
+        checksum = 0
+        for rows in self.chunks(1000):
+            checksum = zlib.crc32(self.take(rows).float().contiguous().numpy(force=True).data, checksum)
+        return f"{len(self)} rows with checksum {checksum:08x}"
+
+
+def _to_csr(table: Tensor) -> Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        return table if table.layout == torch.sparse_csr else table.to_sparse_coo().coalesce().to_sparse_csr()
+
+
+def _to_table(data: Any, name: str) -> Tensor:
+    listed = isinstance(data, list) and len(data) > 0 and isinstance(data[0], tuple)
+    if listed or isinstance(data, DataLoader | Dataset):
+        return _read_dataset(data, name)
+    if hasattr(data, "tocoo"):  # SciPy's sparse arrays, without importing SciPy.
+        entries = data.tocoo()
+        indices = torch.from_numpy(np.stack([entries.row, entries.col]))
+        return torch.sparse_coo_tensor(indices, as_tensor(entries.data, name), entries.shape, check_invariants=True)
+    return as_tensor(data, name).detach()
+
+
+def _read_dataset(source: Any, name: str) -> Tensor:
+    """Read each example of a Dataset, a DataLoader or a list of tuples once, and drop the labels."""
+
+    def unlabelled(item: Any) -> Tensor:
+        has_label = isinstance(item, tuple | list) and not np.isscalar(item[0])
+        return as_tensor(item[0] if has_label else item, f"each example of {name}").detach()
+
+    if isinstance(source, DataLoader):
+        batches = [unlabelled(batch) for batch in _in_order(source)]
+    else:
+        items = source if isinstance(source, IterableDataset) else map(source.__getitem__, range(len(source)))
+        batches = [unlabelled(item)[None] for item in items]
+    if len(shapes := {tuple(batch.shape[1:]) for batch in batches}) > 1:
+        raise ValueError(f"the examples of {name} differ in shape, {sorted(shapes)[:3]}; resize them to one")
+    return torch.cat(batches) if batches else torch.empty(0)
+
+
+def _in_order(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """`loader` without shuffling or a dropped batch, which would make each reading another table."""
+    sampler: Any = loader.sampler
+    covers_all = type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(sampler.data_source)
+    if loader.batch_size is None or not covers_all:
+        return loader
+    return DataLoader(
+        loader.dataset,
+        loader.batch_size,
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+        generator=torch.Generator(),
+    )

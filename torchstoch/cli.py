@@ -1,0 +1,72 @@
+"""What every recipe shares: its standard flags, its metrics file and one-line errors."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from ._files import PathLike, atomic_write
+
+__all__ = ["count", "parser", "run", "write_metrics"]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see --help)\n")
+
+
+def count(minimum: int) -> Callable[[str], int]:
+    """An argparse type for a whole number of at least `minimum`."""
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be a whole number of at least {minimum}, got {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device(name)
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, got {name!r}")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise argparse.ArgumentTypeError(
+            f"{name} is not there, as PyTorch finds {torch.cuda.device_count()} CUDA GPUs; use --device cpu"
+        )
+    return torch.device(f"cuda:{int(index)}" if index else kind)
+
+
+def parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    """A parser for the recipe `name`, with `--out`, `--seed` and `--device`."""
+    result = _Parser(
+        f"torchstoch {name}", description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    result.add_argument("--out", type=Path, default=Path("runs", name), metavar="DIR", help="folder for the results")
+    result.add_argument("--seed", type=count(0), default=0, help="seed of every random choice")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    result.add_argument("--device", type=_device, default=device, help="cpu, cuda or cuda:N")
+    return result
+
+
+def write_metrics(folder: PathLike, metrics: Mapping[str, Any]) -> None:
+    """Write `folder/metrics.json`, atomically."""
+    with atomic_write(Path(folder, "metrics.json")) as file:
+        file.write(json.dumps(metrics, indent=2).encode() + b"\n")
+
+
+def run(main: Callable[[], None]) -> None:
+    """Call a recipe's `main`, and end with one line in place of a traceback on bad input or Ctrl-C."""
+    try:
+        main()
+    except (ValueError, OSError, FloatingPointError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)

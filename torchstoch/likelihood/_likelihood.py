@@ -1,0 +1,97 @@
+"""The log-likelihood of binary data."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .._backends.interface import Backend
+from .._checks import check_count
+from .._rows import Rows
+from ..nn import DBN, RBM
+from ..serialization import describe
+from ._estimate import Estimate, log_mean_exp
+from ._partition import CHAINS, STEPS, estimate_log_partition, prepare, top_of
+
+_CHUNK_ENTRIES = 2**23
+
+
+def log_likelihood(
+    model: RBM | DBN,
+    data: Any,
+    *,
+    method: str = "auto",
+    chains: int = CHAINS,
+    steps: int = STEPS,
+    samples: int = 500,
+    seed: int | None = None,
+    progress: bool = True,
+    backend: str = "auto",
+) -> Estimate:
+    """The mean of log P(row) over `data`, in nats.
+
+    For an RBM this is −F(v) − log Z. For a DBN, hidden layers h are drawn from the recognition weights q, with
+    weights w = P(v, h) / q(h | v). `bound` is the mean of log w, and `value` is the log of the mean of w. Given
+    log Z, both are lower bounds in expectation, and `value` rises to the truth with `samples`.
+
+    Args:
+        model: An RBM or a DBN.
+        data: Zeros and ones, in any form that `fit` takes. Use `datasets.binarize` on grey values.
+        method: How to find log Z. It and the remaining arguments are as for `log_partition`.
+        samples: For a DBN, the draws of the hidden layers for each row.
+
+    Example:
+        >>> estimate = log_likelihood(RBM(10, 4), torch.eye(10))
+        >>> round(estimate.value), estimate.stderr, estimate.per_example.shape
+        (-7, 0.0, torch.Size([10]))
+    """
+    engine, seed = prepare(model, backend, seed)
+    samples = check_count("samples", samples, 2)
+    rows = Rows(data, model.n_visible)
+    if not rows.is_binary():
+        raise ValueError(
+            "data has values strictly between 0 and 1, and only binary rows have a likelihood; "
+            "draw them once with torchstoch.datasets.binarize(data, seed=0)"
+        )
+    log_z = estimate_log_partition(model, rows, engine, method, chains, steps, seed, progress)
+    tight, loose, variance = _unnormalised_log_probs(model, rows, engine, samples, progress)
+    return Estimate(
+        value=float(tight.mean()) - log_z.value,
+        stderr=math.sqrt(log_z.stderr**2 + variance.mean() / len(rows)),
+        method=log_z.method,
+        bound=float(loose.mean()) - log_z.value if isinstance(model, DBN) else None,
+        per_example=tight - log_z.value,
+    )
+
+
+def _unnormalised_log_probs(
+    model: RBM | DBN, rows: Rows, backend: Backend, samples: int, progress: bool
+) -> tuple[Tensor, ...]:
+    """For each row: the estimate of log (Z P(row)), its lower bound, and the variance of the estimate."""
+    top = top_of(model)
+    machine = backend.machine(top.weight, top.hidden_bias, top.visible_bias)
+    directed = model._directed_layers() if isinstance(model, DBN) else []
+    layers = [[backend.layer(half.weight, half.bias) for half in halves] for halves in directed]
+    samples = samples if layers else 1
+
+    def log_weights(picks: Tensor, repeats: int) -> Tensor:
+        states = backend.repeat(rows.draw(backend, picks), repeats)
+        result = torch.zeros(len(states), dtype=torch.float64, device=backend.device)
+        for up, down in layers:
+            causes = up.sample(states)
+            result += down.log_prob(causes, states) - up.log_prob(states, causes)
+            states = causes
+        return (result - machine.free_energy(states)).view(len(picks), repeats)
+
+    results = []
+    capacity = max(1, _CHUNK_ENTRIES // max(describe(model)[1]))
+    with tqdm(desc="likelihood", total=len(rows), unit="row", delay=1, leave=False, disable=not progress) as bar:
+        for picks in torch.arange(len(rows)).split(max(1, capacity // samples)):
+            pieces = [log_weights(picks, min(capacity, samples - done)) for done in range(0, samples, capacity)]
+            weights = torch.cat(pieces, 1)
+            tight, variance = log_mean_exp(weights) if layers else (weights[:, 0], torch.zeros_like(weights[:, 0]))
+            results.append(torch.stack([tight, weights.mean(1), variance]))
+            bar.update(len(picks))
+    return torch.cat(results, 1).unbind()

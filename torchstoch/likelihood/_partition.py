@@ -1,0 +1,137 @@
+"""The log partition function, by whichever method suits the model."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from .._backends import select_backend
+from .._backends.interface import Backend
+from .._checks import check_choice, check_count
+from .._rows import Rows
+from .._seeds import derive_generator, derive_seed, resolve_seed
+from ..nn import DBN, RBM
+from ..serialization import describe
+from ._annealing import REVERSE_CHAINS_PER_ROW, Annealer, base_from
+from ._estimate import Estimate
+from ._exact import AUTOMATIC_UNITS, exact_log_partition
+
+CHAINS = 256
+STEPS = 10_000
+_BASE_ROWS = 2000
+_FEWEST_BASE_ROWS = 100  # Fewer rows say less about the model's rates than its biases do.
+_UNTRUSTED_STDERR = 1.0
+_MISSED_MODE = 5.0
+
+
+def log_partition(
+    model: RBM | DBN,
+    data: Any = None,
+    *,
+    method: str = "auto",
+    chains: int = CHAINS,
+    steps: int = STEPS,
+    seed: int | None = None,
+    progress: bool = True,
+    backend: str = "auto",
+) -> Estimate:
+    """log Z of an RBM, or of the top RBM of a DBN.
+
+    AIS tends to come out low, which flatters a model, and reverse AIS high. If the two are far apart, raise
+    `steps`. A standard error above 1 nat gets a warning, because by then it is itself unreliable. Both
+    can miss a mode far from the data, so a few chains search for one; if it outweighs the rest, the result
+    comes from AIS into that mode, with a warning.
+
+    Args:
+        model: An RBM or a DBN.
+        data: Rows like those the model was trained on, in any form that `fit` takes. AIS starts from independent
+            units at their rates, or without them at the visible biases. Reverse AIS starts at the rows.
+        method: "exact" sums over the smaller layer, of at most 30 units. "ais" and "reverse" anneal. "auto" is
+            exact up to 20 units and AIS beyond.
+        chains: The number of annealing runs.
+        steps: The temperatures in each run, with one Gibbs sweep at each.
+        seed: For a repeatable estimate; by default one is drawn from PyTorch's global generator.
+        progress: Show a bar for work that takes over a second.
+        backend: As for `RBM.gibbs`.
+
+    Example:
+        >>> rbm = RBM(30, 8)
+        >>> exact = log_partition(rbm)
+        >>> annealed = log_partition(rbm, method="ais", steps=100, seed=0)
+        >>> exact.method, abs(annealed.value - exact.value) < 0.01
+        ('exact', True)
+    """
+    engine, seed = prepare(model, backend, seed)
+    rows = None if data is None else Rows(data, model.n_visible)
+    return estimate_log_partition(model, rows, engine, method, chains, steps, seed, progress)
+
+
+def top_of(model: RBM | DBN) -> RBM:
+    return model if isinstance(model, RBM) else model.top
+
+
+def prepare(model: RBM | DBN, backend: str, seed: int | None) -> tuple[Backend, int]:
+    """Check the model, and return a back end on a private random stream, with the seed of that stream."""
+    describe(model)
+    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        raise ValueError("model has NaN or infinite parameters; train it again with a smaller step")
+    seed = resolve_seed(seed)
+    engine = select_backend(backend, top_of(model).weight)
+    engine.reseed(derive_seed(seed, "likelihood"))
+    return engine, seed
+
+
+def estimate_log_partition(
+    model: RBM | DBN,
+    rows: Rows | None,
+    backend: Backend,
+    method: str,
+    chains: int,
+    steps: int,
+    seed: int,
+    progress: bool,
+) -> Estimate:
+    check_choice("method", method, ("auto", "exact", "ais", "reverse"))
+    chains, steps = check_count("chains", chains, 2), check_count("steps", steps)
+    rbm = top_of(model)
+    if method == "auto":
+        method = "exact" if min(rbm.n_visible, rbm.n_hidden) <= AUTOMATIC_UNITS else "ais"
+    if method == "exact":
+        return Estimate(exact_log_partition(rbm, progress), 0.0, method)
+    if method == "reverse" and rows is None:
+        raise ValueError("method='reverse' starts its chains at data; pass some rows as data=")
+
+    def examples(count: int) -> Any:
+        """Random rows, lifted to the RBM's visible layer; they repeat only if there are too few."""
+        assert rows is not None
+        shuffle = torch.randperm(len(rows), generator=derive_generator(seed, "examples"))
+        states = rows.draw(backend, shuffle[torch.arange(count) % len(rows)])
+        for up, _ in model._directed_layers() if isinstance(model, DBN) else []:
+            states = backend.layer(up.weight, up.bias).sample(states)
+        return states
+
+    base = rbm.visible_bias.detach()
+    if rows is not None and len(rows) >= _FEWEST_BASE_ROWS:
+        base = base_from(backend.to_tensor(examples(min(len(rows), _BASE_ROWS)), rbm.n_visible))
+    annealer = Annealer(rbm, base, backend, chains, steps, progress)
+    if method == "ais":
+        value, stderr = annealer.forward()
+    else:
+        value, stderr = annealer.reverse(examples(max(2, chains // REVERSE_CHAINS_PER_ROW)))
+
+    # Any AIS run overshoots log Z by b nats with probability under exp(-b), so a far higher one is believed.
+    scout = annealer.scout()
+    if scout.forward()[0] > value + _MISSED_MODE + 3 * stderr:
+        missed, method = value, "ais"
+        value, stderr = Annealer(rbm, scout.base, backend, chains, steps, progress).forward()
+        warnings.warn(
+            f"the model puts most of its mass in a mode far from where annealing began, so log Z is {value:.1f} "
+            f"and not {missed:.1f}; look at model.sample(), and train with more weight_decay or gibbs_steps",
+            stacklevel=3,
+        )
+    if stderr > _UNTRUSTED_STDERR:
+        warnings.warn(
+            f"log Z has a standard error of {stderr:.1f} nats and may be off by more; raise steps={steps}",
+            stacklevel=3,
+        )
+    return Estimate(value, stderr, method)

@@ -1,0 +1,37 @@
+"""What the models' methods do with a batch before they use it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._rows import as_tensor, check_probabilities
+
+_SLACK = 1e-3  # For rounding in an earlier layer, and for finite differences.
+
+
+def as_units(values: Any, units: int, like: Tensor, name: str) -> Tensor:
+    """`values` with shape (..., units), on the device and in the dtype of `like`. Images are flattened."""
+    values = as_tensor(values, name)
+    if values.layout != torch.strided:
+        values = values.to_dense()
+    if values.ndim == 0 or values.shape[-1] != units:
+        starts = [axis for axis in range(values.ndim) if math.prod(values.shape[axis:]) == units]
+        if not starts:
+            raise ValueError(
+                f"{name} has shape {tuple(values.shape)} but the layer has {units} units; "
+                f"its last dimensions must hold {units} values"
+            )
+        # A leading dimension is the batch, even when it has size 1; a channel of size 1 is not.
+        values = values.flatten(next((axis for axis in starts if axis > 0), 0))
+    return values.to(like.device, like.dtype)
+
+
+def as_probabilities(values: Any, units: int, like: Tensor, name: str) -> Tensor:
+    """`as_units`, and a check of the range wherever that neither stalls a device nor breaks a trace."""
+    values = as_units(values, units, like, name)
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    if values.is_cpu and not traced:
+        check_probabilities(values, name, _SLACK)
+    return values

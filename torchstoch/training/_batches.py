@@ -1,0 +1,30 @@
+"""The order in which a stage sees the data."""
+
+import torch
+from torch import Tensor
+
+from .._seeds import derive_generator
+
+
+class BatchOrder:
+    """A new shuffle for each epoch, laid end to end and cut into equal batches.
+
+    A batch may straddle two epochs, so none is short. Any step can be looked up, which is what lets a run resume.
+    """
+
+    def __init__(self, rows: int, batch_size: int, seed: int) -> None:
+        self.rows, self.batch_size, self.seed = rows, batch_size, seed
+        self.epoch, self.shuffle = -1, torch.empty(0)
+
+    def batches(self, steps: range) -> tuple[Tensor, ...]:
+        """The row indices of each step."""
+        pieces = []
+        position, end = steps.start * self.batch_size, steps.stop * self.batch_size
+        while position < end:
+            epoch, start = divmod(position, self.rows)
+            if epoch != self.epoch:
+                generator = derive_generator(self.seed, "order", epoch)
+                self.epoch, self.shuffle = epoch, torch.randperm(self.rows, generator=generator)
+            pieces.append(self.shuffle[start : start + end - position])
+            position += len(pieces[-1])
+        return torch.cat(pieces).split(self.batch_size)

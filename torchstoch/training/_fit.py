@@ -1,0 +1,122 @@
+"""`fit`: its arguments, their checks and their defaults."""
+
+import math
+from typing import Any
+
+from .._backends import select_backend
+from .._checks import check_count, check_number
+from .._files import PathLike
+from .._rows import Rows
+from .._seeds import resolve_seed
+from ..nn import DBN, RBM
+from ..serialization import describe
+from ._checkpoint import Checkpoint
+from ._plan import Settings
+from ._run import Callback, Record, Run
+
+# Chosen on validation rows; docs/belief-nets.md has the reasons.
+_BATCH_SIZE = 250
+_LR = 0.016
+_JOINT_LR = 0.005
+_STEPS = 6000
+_LEAST_WEIGHT_DECAY = 1e-4
+_PRIOR_PRECISION = 0.01  # For each hidden unit.
+
+
+def fit(
+    model: RBM | DBN,
+    data: Any,
+    *,
+    epochs: int | None = None,
+    joint_epochs: int | None = None,
+    batch_size: int = _BATCH_SIZE,
+    gibbs_steps: int | None = None,
+    chains: int | None = None,
+    lr: float | None = None,
+    joint_lr: float | None = None,
+    weight_decay: float | None = None,
+    eta: float = 30,
+    seed: int | None = None,
+    validation: Any = None,
+    callback: Callback | None = None,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+    backend: str = "auto",
+) -> list[Record]:
+    """Train `model` in place by centered persistent contrastive divergence, and leave it at the averaged weights.
+
+    A DBN is trained one layer at a time, and then all together by up-down. Biases that are all zero, as in a new
+    model, are first set from the data; otherwise training goes on from the model as it is.
+
+    Args:
+        model: An RBM or a DBN, on any device.
+        data: One example a row, in [0, 1]. Grey values are probabilities, drawn afresh at each visit. A tensor or
+            array of any real dtype, a sparse one from PyTorch or SciPy, or a Dataset or DataLoader, which is read
+            into memory once and whose labels are ignored. Images are flattened. It is not changed.
+        epochs: Passes over the data for each layer; by default enough for about 6,000 steps, and at least one.
+            With 0, a DBN skips pre-training.
+        joint_epochs: Passes of up-down training for a DBN; by default as many as `epochs`.
+        batch_size: Rows a step.
+        gibbs_steps: Sweeps of the chains a step; by default rising from 1 to 9 over each stage.
+        chains: The number of persistent chains; by default `batch_size`.
+        lr: The largest step of a weight, which falls linearly to 0; by default 0.016 √(batch_size / 250).
+        joint_lr: The same for up-down training; by default 0.005 √(batch_size / 250).
+        weight_decay: The L2 penalty; by default larger the fewer rows there are for each hidden unit.
+        eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage.
+        seed: For a repeatable run from the same initial weights; by default that of the checkpoint, or one drawn
+            from PyTorch's global generator.
+        validation: Held-out rows, to be scored in the history.
+        callback: Called with each record, when `model` holds that moment's averaged weights. Numbers in a dict that
+            it returns are added to the record.
+        checkpoint: A file that is rewritten, atomically, about once a second. If it exists, the same call resumes
+            from it and ends exactly as an unbroken run would. Another run's checkpoint is refused.
+        progress: Show a bar.
+        backend: As for `RBM.gibbs`.
+
+    Returns:
+        The history: for each epoch (or up to 100 of them a stage), a dict of its `stage`, `epoch`, `seconds` and
+        `pseudo_likelihood`, and with `validation` its `validation_pseudo_likelihood`.
+
+    Raises:
+        FloatingPointError: If training diverges. The model and the checkpoint keep their last sound weights.
+
+    Example:
+        >>> import torch
+        >>> history = fit(RBM(8, 4), torch.eye(8), epochs=50, seed=0, progress=False)
+        >>> history[-1]["stage"], history[-1]["epoch"]
+        ('layer 1', 50)
+    """
+    sizes = describe(model)[1]
+    engine = select_backend(backend, next(model.parameters()))
+    if callback is not None and not callable(callback):
+        raise ValueError(f"callback must be a function of one record, got {callback!r}")
+    batch_size = check_count("batch_size", batch_size)
+    rows = Rows(data, model.n_visible)
+    held_out = None if validation is None else Rows(validation, model.n_visible, "validation")
+    store = None if checkpoint is None else Checkpoint(checkpoint)
+    if seed is None and store is not None and store.saved is not None:
+        seed = store.saved["identity"]["seed"]
+
+    is_deep = len(sizes) > 2
+    default_epochs = max(1, round(_STEPS * min(_BATCH_SIZE, batch_size, len(rows)) / len(rows)))
+    epochs = default_epochs if epochs is None else check_count("epochs", epochs, 0 if is_deep else 1)
+    if joint_epochs is None:
+        joint_epochs = (epochs or default_epochs) if is_deep else 0
+    if check_count("joint_epochs", joint_epochs, 0 if epochs else 1) and not is_deep:
+        raise ValueError(f"joint_epochs={joint_epochs} needs a DBN with at least two hidden layers; leave it out")
+    noise_scale = math.sqrt(min(batch_size, _BATCH_SIZE) / _BATCH_SIZE)
+    if weight_decay is None:
+        weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * sizes[1] / len(rows))
+    settings = Settings(
+        epochs=epochs,
+        joint_epochs=int(joint_epochs),
+        batch_size=min(batch_size, len(rows)),
+        chains=batch_size if chains is None else check_count("chains", chains),
+        gibbs_steps=None if gibbs_steps is None else check_count("gibbs_steps", gibbs_steps),
+        lr=_LR * noise_scale if lr is None else check_number("lr", lr, above=0),
+        joint_lr=_JOINT_LR * noise_scale if joint_lr is None else check_number("joint_lr", joint_lr, above=0),
+        weight_decay=check_number("weight_decay", weight_decay, at_least=0),
+        eta=check_number("eta", eta, at_least=1),
+        seed=resolve_seed(seed),
+    )
+    return Run(model, rows, held_out, settings, engine, store, callback, progress).train()
