@@ -1,0 +1,1 @@
+"""One experiment a file. `torchstoch NAME` runs NAME.py; copy one out to change it."""

@@ -1,0 +1,156 @@
+"""Train a deep belief net on MNIST, measure its likelihood, and draw its features and samples.
+
+Each layer is first trained as an RBM, and then all are trained together by up-down. After Ctrl-C or a kill,
+the same command with --resume goes on from the last checkpoint.
+"""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torchstoch
+from torchstoch import cli, datasets, plots
+from torchstoch.likelihood import log_likelihood
+from torchstoch.nn import DBN
+from torchstoch.training import fit
+
+NAMED_DATA = {"mnist": datasets.mnist, "fashion-mnist": datasets.fashion_mnist, "kmnist": datasets.kmnist}
+CHECKPOINTS = ("pretraining.checkpoint", "joint.checkpoint")
+PICTURES = 200
+SAMPLE_SWEEPS = 20_000
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = cli.parser("mnist-dbn", __doc__)
+    add = parser.add_argument
+    add("--hidden", type=cli.count(1), nargs="+", default=[200, 200, 200], help="units in each hidden layer")
+    add("--epochs", type=cli.count(1), help="passes for each layer; if not given, 25 on MNIST")
+    add("--joint-epochs", type=cli.count(0), help="passes of up-down; if not given, twice --epochs")
+    add("--data", default="mnist", help=f"{', '.join(NAMED_DATA)}, or an IDX or .npy file of images")
+    add(
+        "--test-data",
+        type=Path,
+        help="a file of test images; otherwise a seventh of a --data file is held out",
+    )
+    earlier = parser.add_mutually_exclusive_group()
+    earlier.add_argument("--resume", action="store_true", help="go on with the run in --out")
+    earlier.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+    return parser.parse_args()
+
+
+def load_data(arguments: argparse.Namespace) -> tuple[Tensor, Tensor]:
+    """Training and test images."""
+    test = None if arguments.test_data is None else datasets.read(arguments.test_data)
+    if arguments.data in NAMED_DATA:
+        load = NAMED_DATA[arguments.data]
+        return load(train=True)[0], load(train=False)[0] if test is None else test
+    if not Path(arguments.data).is_file():
+        raise ValueError(f"--data {arguments.data} is neither a file nor one of {', '.join(NAMED_DATA)}")
+    images = datasets.read(arguments.data)
+    if test is not None:
+        return images, test
+    if len(images) < 2:
+        raise ValueError(f"--data {arguments.data} has one example, too few to hold any out; add --test-data")
+    # The file may be sorted, so test rows are picked at random. Swapping them to the end spares a copy.
+    count = min(max(len(images) // 7, 1), 10_000)
+    picks = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))[:count]
+    for end, pick in enumerate(picks.sort(descending=True).values.tolist(), 1):
+        images[[pick, -end]] = images[[-end, pick]]
+    return images[:-count], images[-count:]
+
+
+def check_earlier_run(arguments: argparse.Namespace) -> None:
+    found = [name for name in ("model.pt", *CHECKPOINTS) if (arguments.out / name).exists()]
+    if found and not (arguments.resume or arguments.overwrite):
+        raise ValueError(f"{arguments.out} holds an earlier run; add --resume or --overwrite, or choose another --out")
+    if arguments.resume and found and CHECKPOINTS[0] not in found:
+        raise ValueError(f"{arguments.out} holds a model but no checkpoint to resume; choose another --out")
+
+
+def main() -> None:
+    started = time.perf_counter()
+    arguments = parse_arguments()
+    out, seed = arguments.out, arguments.seed
+    check_earlier_run(arguments)
+    train, test = load_data(arguments)
+    if test[0].numel() != train[0].numel():
+        raise ValueError(f"--test-data has {test[0].numel()} values an example, but --data has {train[0].numel()}")
+    # The bits are the same for every --seed, so that runs can be compared.
+    test = datasets.binarize(test, seed=0)
+    if arguments.overwrite:
+        for name in CHECKPOINTS:
+            (out / name).unlink(missing_ok=True)
+
+    torch.manual_seed(seed)
+    dbn = DBN([train[0].numel(), *arguments.hidden]).to(arguments.device)
+    history = fit(dbn, train, epochs=arguments.epochs, joint_epochs=0, seed=seed, checkpoint=out / CHECKPOINTS[0])
+    training_seconds, epochs = history[-1]["seconds"], history[-1]["epoch"]
+    pretrained = final = log_likelihood(dbn, test, seed=seed)
+
+    joint_epochs = 2 * epochs if arguments.joint_epochs is None else arguments.joint_epochs
+    if len(arguments.hidden) > 1 and joint_epochs > 0:
+        probe = datasets.binarize(train[:: len(train) // 500 + 1], seed=0)
+
+        def rough_likelihood(record: dict[str, Any]) -> dict[str, float]:
+            if record["epoch"] % (joint_epochs // 20 + 1) and record["epoch"] < joint_epochs:
+                return {}
+            estimate = log_likelihood(dbn, probe, chains=64, steps=2000, samples=50, seed=seed, progress=False)
+            return {"training log-likelihood (rough)": estimate.value}
+
+        joint = fit(
+            dbn,
+            train,
+            epochs=0,
+            joint_epochs=joint_epochs,
+            seed=seed,
+            callback=rough_likelihood,
+            checkpoint=out / CHECKPOINTS[1],
+        )
+        history, training_seconds = history + joint, training_seconds + joint[-1]["seconds"]
+        final = log_likelihood(dbn, test, seed=seed)
+    torchstoch.save(dbn, out / "model.pt")
+
+    torch.manual_seed(seed)
+    samples = dbn.sample(PICTURES, SAMPLE_SWEEPS, probabilities=True)
+    features = dbn.get_parameter("generative.0.weight").T if len(dbn.generative) else dbn.top.weight
+    shape = train.squeeze(1).shape[1:] if train.squeeze(1).ndim == 3 else None
+    figures = {
+        "data": plots.images(train[:: max(len(train) // PICTURES, 1)][:PICTURES], shape=shape, title="Training data"),
+        "features": plots.images(features[:PICTURES], shape=shape, signed=True, title="First-layer features"),
+        "samples": plots.images(samples, shape=shape, title=f"Samples, each after {SAMPLE_SWEEPS:,} sweeps from noise"),
+        "training": plots.history(history),
+    }
+    for name, figure in figures.items():
+        plots.save(figure, out / f"{name}.png")
+
+    seconds = time.perf_counter() - started
+    metrics = {
+        "test_log_likelihood": final.value,
+        "test_log_likelihood_stderr": final.stderr,
+        "test_lower_bound": final.bound,
+        "pretrained_test_log_likelihood": pretrained.value,
+        "pretrained_test_lower_bound": pretrained.bound,
+        "seconds": seconds,
+        "training_seconds": training_seconds,
+        "data": arguments.data,
+        "training_rows": len(train),
+        "test_rows": len(test),
+        "sizes": dbn.sizes,
+        "seed": seed,
+        "device": str(arguments.device),
+        "history": history,
+    }
+    cli.write_metrics(out, metrics)
+    print(f"DBN {'-'.join(map(str, dbn.sizes))}, trained on {len(train):,} examples. Test log-likelihood:")
+    print(f"  after pre-training    {pretrained}")
+    if final is not pretrained:
+        print(f"  after joint training  {final}")
+    print(f"{seconds:.0f} s in all. The model, metrics and pictures are in {out}")
+
+
+if __name__ == "__main__":
+    cli.run(main)
