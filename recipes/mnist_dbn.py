@@ -5,6 +5,7 @@ the same command with --resume goes on from the last checkpoint.
 """
 
 import argparse
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -31,11 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--epochs", type=cli.count(1), help="passes for each layer; if not given, 25 on MNIST")
     add("--joint-epochs", type=cli.count(0), help="passes of up-down; if not given, twice --epochs")
     add("--data", default="mnist", help=f"{', '.join(NAMED_DATA)}, or an IDX or .npy file of images")
-    add(
-        "--test-data",
-        type=Path,
-        help="a file of test images; otherwise a seventh of a --data file is held out",
-    )
+    add("--test-data", type=Path, help="a file of test images; otherwise a seventh of a --data file is held out")
     earlier = parser.add_mutually_exclusive_group()
     earlier.add_argument("--resume", action="store_true", help="go on with the run in --out")
     earlier.add_argument("--overwrite", action="store_true", help="replace the run in --out")
@@ -69,6 +66,8 @@ def check_earlier_run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.out} holds an earlier run; add --resume or --overwrite, or choose another --out")
     if arguments.resume and found and CHECKPOINTS[0] not in found:
         raise ValueError(f"{arguments.out} holds a model but no checkpoint to resume; choose another --out")
+    if arguments.resume and CHECKPOINTS[1] in found and arguments.joint_epochs == 0:
+        raise ValueError(f"--joint-epochs 0 would drop the joint training in {arguments.out}; choose another --out")
 
 
 def main() -> None:
@@ -87,30 +86,32 @@ def main() -> None:
 
     torch.manual_seed(seed)
     dbn = DBN([train[0].numel(), *arguments.hidden]).to(arguments.device)
-    history = fit(dbn, train, epochs=arguments.epochs, joint_epochs=0, seed=seed, checkpoint=out / CHECKPOINTS[0])
-    training_seconds, epochs = history[-1]["seconds"], history[-1]["epoch"]
+    history: list[dict[str, Any]] = []
+    training_seconds = 0.0
+
+    def train_stage(checkpoint: str, **settings: Any) -> None:
+        """The clocks also count the training that a checkpoint holds."""
+        nonlocal started, training_seconds
+        begun = time.perf_counter()
+        history.extend(fit(dbn, train, seed=seed, checkpoint=out / checkpoint, **settings))
+        training_seconds += history[-1]["seconds"]
+        started -= max(0, history[-1]["seconds"] - (time.perf_counter() - begun))
+
+    train_stage(CHECKPOINTS[0], epochs=arguments.epochs, joint_epochs=0)
     pretrained = final = log_likelihood(dbn, test, seed=seed)
 
-    joint_epochs = 2 * epochs if arguments.joint_epochs is None else arguments.joint_epochs
+    joint_epochs = 2 * history[-1]["epoch"] if arguments.joint_epochs is None else arguments.joint_epochs
     if len(arguments.hidden) > 1 and joint_epochs > 0:
         probe = datasets.binarize(train[:: len(train) // 500 + 1], seed=0)
 
         def rough_likelihood(record: dict[str, Any]) -> dict[str, float]:
-            if record["epoch"] % (joint_epochs // 20 + 1) and record["epoch"] < joint_epochs:
+            spacing = math.ceil(joint_epochs / 100) * math.ceil(min(joint_epochs, 100) / 20)  # At most 100 records.
+            if record["epoch"] % spacing and record["epoch"] < joint_epochs:
                 return {}
             estimate = log_likelihood(dbn, probe, chains=64, steps=2000, samples=50, seed=seed, progress=False)
             return {"training log-likelihood (rough)": estimate.value}
 
-        joint = fit(
-            dbn,
-            train,
-            epochs=0,
-            joint_epochs=joint_epochs,
-            seed=seed,
-            callback=rough_likelihood,
-            checkpoint=out / CHECKPOINTS[1],
-        )
-        history, training_seconds = history + joint, training_seconds + joint[-1]["seconds"]
+        train_stage(CHECKPOINTS[1], epochs=0, joint_epochs=joint_epochs, callback=rough_likelihood)
         final = log_likelihood(dbn, test, seed=seed)
     torchstoch.save(dbn, out / "model.pt")
 

@@ -60,6 +60,7 @@ READABLE = {
     "gzip": (gzip.compress(idx(PIXELS)), GREYS),
     "float idx": (idx(GREYS.astype(">f4"), 0x0D), GREYS),
     "npy": (npy(PIXELS), GREYS),
+    "gzipped npy": (gzip.compress(npy(PIXELS)), GREYS),
     "float64 npy": (npy(GREYS.astype(float)), GREYS),
     "fortran npy": (npy(np.asfortranarray(PIXELS)), GREYS),
     "bool npy": (npy(PIXELS > 99), PIXELS > 99),
@@ -76,7 +77,7 @@ UNREADABLE = {
     "no rows": (idx(PIXELS[:0]), "no table of examples"),
     "oversized": (bytes([0, 0, 8, 3]) + b"\xff" * 12, "over the limit"),
     "cut npy": (npy(PIXELS)[:-1], "cut off"),
-    "objects": (npy(np.array([{}, []], object)), "Python objects"),
+    "objects": (npy(np.array([{}, []], object)), "holds object"),
     "strings": (npy(np.array([["a"]])), "not real numbers"),
     "unscaled": (npy(PIXELS.astype(float)), "from 0 to 230; divide"),
     "nan": (npy(GREYS * np.nan), "NaN"),
@@ -106,3 +107,9 @@ def test_binarize_draws_each_pixel_with_its_grey_value():
     assert not torch.equal(datasets.binarize(grey, seed=1), bits)
     with pytest.raises(ValueError, match="images must lie in"):
         datasets.binarize(PIXELS)
+
+
+def test_bytes_that_are_no_pixels_get_a_warning(tmp_path):
+    np.save(tmp_path / "counts.npy", 16 * np.eye(4, dtype=np.uint8))
+    with pytest.warns(UserWarning, match="no larger than 16"):
+        datasets.read(tmp_path / "counts.npy")

@@ -90,3 +90,11 @@ def test_only_models_are_saved(path):
         torchstoch.save(path, RBM(2, 2))
     with pytest.raises(ValueError, match="is a folder"):
         torchstoch.save(RBM(2, 2), path.parent)
+
+
+def test_a_subclass_with_more_state_is_refused_before_it_is_written(tmp_path):
+    rbm = RBM(4, 3)
+    rbm.register_buffer("temperature", torch.ones(1))
+    with pytest.raises(ValueError, match="differs from a plain RBM in temperature"):
+        torchstoch.save(rbm, tmp_path / "rbm.pt")
+    assert not list(tmp_path.iterdir())

@@ -27,3 +27,8 @@ def check_number(
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_finite(model: Any) -> None:
+    if not all(math.isfinite(end) for value in model.parameters() for end in value.detach().aminmax()):
+        raise ValueError("model has NaN or infinite parameters; train a new one with a smaller step")

@@ -1,5 +1,6 @@
 """Atomic writes."""
 
+import glob
 import os
 import uuid
 from collections.abc import Iterator
@@ -25,4 +26,11 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_partial_writes(path: PathLike) -> None:
+    """Delete what killed processes left of their writes to `path`."""
+    path = Path(path).resolve()
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
         partial.unlink(missing_ok=True)

@@ -4,12 +4,13 @@ import math
 import warnings
 import zlib
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler, SubsetRandomSampler
 
 from ._backends.interface import Backend, States
 
@@ -18,6 +19,8 @@ _CHUNK_ENTRIES = 2**21  # Whole-data passes convert this many entries at a time,
 
 def as_tensor(data: Any, name: str) -> Tensor:
     """A tensor or anything that NumPy reads, as a real tensor; it shares their memory where it can."""
+    if np.ma.is_masked(data):
+        raise ValueError(f"{name} is a masked array, whose hidden values would be used; fill them in first")
     if not isinstance(data, Tensor):
         try:
             array = np.asarray(data)
@@ -112,10 +115,11 @@ class Rows:
         yield from self.spread(min(limit, len(self))).split(self.chunk_rows)
 
     def fingerprint(self) -> str:
-        """Tells one data set from another by its size and a thousand of its rows."""
+        """Tells one data set from another."""
+        indices = [self.table.crow_indices().long(), self.table.col_indices().long()] if self.sparse else []
         checksum = 0
-        for rows in self.chunks(1000):
-            checksum = zlib.crc32(self.take(rows).float().contiguous().numpy(force=True).data, checksum)
+        for piece in chain(indices, (chunk.float() for chunk in self._value_chunks())):
+            checksum = zlib.crc32(piece.contiguous().numpy(force=True).data, checksum)
         return f"{len(self)} rows with checksum {checksum:08x}"
 
 
@@ -157,11 +161,13 @@ def _in_order(loader: DataLoader[Any]) -> DataLoader[Any]:
     """`loader` without shuffling or a dropped batch, which would make each reading another table."""
     sampler: Any = loader.sampler
     covers_all = type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(sampler.data_source)
-    if loader.batch_size is None or not covers_all:
+    is_subset = type(sampler) is SubsetRandomSampler
+    if loader.batch_size is None or not (covers_all or is_subset):
         return loader
     return DataLoader(
         loader.dataset,
         loader.batch_size,
+        sampler=sorted(map(int, sampler.indices)) if is_subset else None,
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,

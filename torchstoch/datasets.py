@@ -1,5 +1,6 @@
 """Data sets as tensors, with grey values in [0, 1]."""
 
+import warnings
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from ._seeds import derive_generator, resolve_seed
 __all__ = ["binarize", "fashion_mnist", "kmnist", "mnist", "read"]
 
 _DOWNLOADS = "~/.cache/torchstoch"
+_DARKEST_WHITE = 64
 _CHUNK_ENTRIES = 2**20
 
 
@@ -27,7 +29,7 @@ def mnist(train: bool = True) -> tuple[Tensor, Tensor]:
     """
     folder = Path(str(resources.files("torchstoch_data"))) / "mnist"
     part = "train" if train else "t10k"
-    labels = read_array(folder / f"{part}-labels-idx1-ubyte.gz")
+    labels, _ = read_array(folder / f"{part}-labels-idx1-ubyte.gz")
     return read(folder / f"{part}-images-idx3-ubyte.gz").flatten(1), torch.from_numpy(labels).long()
 
 
@@ -56,18 +58,24 @@ def _from_torchvision(name: str, train: bool, root: PathLike, download: bool) ->
 
 
 def read(path: PathLike) -> Tensor:
-    """The examples in an IDX file (plain or gzip) or a .npy file, as float32 in the file's shape.
+    """The examples in an IDX or .npy file, plain or gzipped, as float32 in the file's shape.
 
     Unsigned bytes are taken as pixels and divided by 255, unless they are all 0 or 1. Other types must lie in
     [0, 1] already. A file of more than 2³¹ values is refused.
     """
-    array = read_array(Path(path))
+    array, stored_as = read_array(Path(path))
     if array.ndim < 2 or array.size == 0:
         raise ValueError(
             f"{path} has shape {array.shape}, which is no table of examples; if it holds labels, name the images"
         )
-    examples = torch.from_numpy(np.array(array, np.float32, order="C"))
-    if array.dtype == np.uint8 and examples.max() > 1:
+    examples = torch.from_numpy(np.ascontiguousarray(array))
+    if stored_as == np.uint8 and (largest := int(examples.max())) > 1:
+        if largest < _DARKEST_WHITE:
+            warnings.warn(
+                f"{path} holds bytes no larger than {largest}, and as 8-bit pixels they are nearly black; "
+                "if they are counts or have fewer bits, save them as floats in [0, 1]",
+                stacklevel=2,
+            )
         examples /= 255
     check_probabilities(examples, str(path))
     return examples

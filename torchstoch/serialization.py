@@ -43,10 +43,21 @@ def describe(model: RBM | DBN) -> tuple[str, list[int]]:
     raise ValueError(f"model must be an RBM or a DBN, got {type(model).__name__}")
 
 
+def _empty_model(kind: str, sizes: list[int]) -> RBM | DBN:
+    # On the meta device, false sizes allocate nothing and the global random stream stays as it is.
+    check_choice("kind", kind, ("RBM", "DBN"))
+    return RBM(*sizes, device="meta") if kind == "RBM" else DBN(sizes, device="meta")
+
+
 def write_file(path: PathLike, model: RBM | DBN, training: dict[str, Any] | None = None) -> None:
     kind, sizes = describe(model)
     # A view would drag its whole storage into the file.
     parameters = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+    if extra := parameters.keys() ^ _empty_model(kind, sizes).state_dict().keys():
+        raise ValueError(
+            f"this {type(model).__name__} differs from a plain {kind} in {', '.join(sorted(extra))}, so the file "
+            "could not be loaded; use torch.save(model.state_dict(), path)"
+        )
     contents = {
         "format": _FORMAT,
         "version": _VERSION,
@@ -69,10 +80,7 @@ def read_file(path: PathLike) -> tuple[RBM | DBN, dict[str, Any] | None]:
             "upgrade torchstoch"
         )
     try:
-        # On the meta device, false sizes allocate nothing and the global random stream stays as it is.
-        kind, sizes = contents["kind"], contents["sizes"]
-        check_choice("kind", kind, ("RBM", "DBN"))
-        model = RBM(*sizes, device="meta") if kind == "RBM" else DBN(sizes, device="meta")
+        model = _empty_model(contents["kind"], contents["sizes"])
         model.load_state_dict(contents["parameters"], assign=True)
         return model, contents["training"]
     except (KeyError, TypeError, ValueError, RuntimeError) as error:

@@ -53,13 +53,14 @@ def test_reverse_ais_comes_down_to_the_truth_from_above(backend):
     assert abs(fine.value - truth) < MOST_STANDARD_ERRORS * fine.stderr < 0.05
 
 
-def test_a_mode_far_from_the_data_is_found():
+@pytest.mark.parametrize("hidden_bias", [-45.0, -54.6])
+def test_a_mode_far_from_the_data_is_found(hidden_bias):
     # Nearly all the mass is at "all on", which no path from sparse data comes near until it is too late.
     rbm = RBM(100, 10).requires_grad_(False)
     rbm.weight.fill_(1.0)
     rbm.visible_bias.fill_(-4.5)
-    rbm.hidden_bias.fill_(-45.0)
-    data, truth = torch.rand(200, 100) < 0.01, log_partition(rbm).value
+    rbm.hidden_bias.fill_(hidden_bias)
+    data, truth = torch.rand(400, 100) < 0.01, log_partition(rbm).value
     for method in ("ais", "reverse"):
         with pytest.warns(UserWarning, match="mode far from"):
             estimate = log_partition(rbm, data, method=method, steps=1000, seed=0)

@@ -18,19 +18,7 @@ def run(tmp_path, digits, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(*flags):
-        small = [
-            "--data",
-            "digits.npy",
-            "--hidden",
-            "16",
-            "8",
-            "--epochs",
-            "4",
-            "--device",
-            "cpu",
-            "--out",
-            "out",
-        ]
+        small = ["--data", "digits.npy", "--hidden", "16", "8", "--epochs", "4", "--device", "cpu", "--out", "out"]
         monkeypatch.setattr(sys, "argv", ["torchstoch", "mnist-dbn", *small, *flags])
         main()
 
@@ -54,6 +42,8 @@ def test_a_run_writes_its_results_and_is_not_overwritten_unasked(run, tmp_path, 
         run("--seed", "1")
     with pytest.raises(SystemExit, match="its seed is 0, not 1"):
         run("--seed", "1", "--resume")
+    with pytest.raises(SystemExit, match="would drop the joint training"):
+        run("--joint-epochs", "0", "--resume")
     assert (out / "model.pt").read_bytes() == model
     run("--hidden", "4", "--overwrite")
     assert torchstoch.load(out / "model.pt").sizes == (784, 4)

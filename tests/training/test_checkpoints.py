@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+from enumeration import randomised
 
 import torchstoch
 from torchstoch.nn import DBN, RBM
@@ -100,8 +101,38 @@ def test_a_checkpoint_moves_between_back_ends(data, path):
 
     with pytest.raises(KeyboardInterrupt):
         fit(new_dbn(), data, checkpoint=path, callback=stop_in_joint_stage, backend="numba", **SETTINGS)
-    history = fit(new_dbn(), data, checkpoint=path, backend="torch", **SETTINGS)
-    assert history[-1]["stage"] == "joint"
+    stopped, resumed = torchstoch.load(path), new_dbn(1)
+    history = fit(resumed, data, checkpoint=path, backend="torch", **SETTINGS)
+    assert [record["stage"] for record in history] == ["layer 1"] * 2 + ["layer 2"] * 2 + ["joint"] * 2
+    for before, after in zip(stopped.parameters(), resumed.parameters(), strict=True):
+        assert 0 < (after - before).abs().max() < 0.1  # No more than 86 small steps can move them.
+
+
+def test_an_interrupted_model_resumes_in_the_same_process(data, path):
+    def stop_in_joint_stage(record):
+        if record["stage"] == "joint":
+            raise KeyboardInterrupt
+
+    unbroken, model = new_dbn(), new_dbn()
+    fit(unbroken, data, **SETTINGS)
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, data, checkpoint=path, callback=stop_in_joint_stage, **SETTINGS)
+    left_by_a_kill = path.with_name(f".{path.name}.0123abcd.partial")
+    left_by_a_kill.touch()
+    fit(model, data, checkpoint=path, **SETTINGS)
+    torch.testing.assert_close(model.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+    assert not left_by_a_kill.exists()
+
+
+def test_one_changed_value_or_other_starting_weights_make_another_run(path):
+    data = torch.rand(5000, 4)
+    fit(randomised(RBM(4, 3)), data, epochs=1, checkpoint=path, progress=False)
+    fit(randomised(RBM(4, 3)), data, epochs=1, checkpoint=path, progress=False, callback=pytest.fail)
+    with pytest.raises(ValueError, match="its start is weights with checksum"):
+        fit(randomised(RBM(4, 3), seed=1), data, epochs=1, checkpoint=path)
+    data[1, 0] = 0
+    with pytest.raises(ValueError, match="its data is 5000 rows"):
+        fit(randomised(RBM(4, 3)), data, epochs=1, checkpoint=path)
 
 
 @pytest.mark.parametrize(

@@ -115,3 +115,16 @@ def test_bad_data_gets_one_line_with_the_cause(data, message):
     with pytest.raises(ValueError, match=message) as error:
         trained_weights(data)
     assert "\n" not in str(error.value)
+
+
+def test_a_random_subset_is_read_in_order():
+    data = torch.rand(40, 6)
+    loader = DataLoader(data, 8, sampler=torch.utils.data.SubsetRandomSampler(range(30)), drop_last=True)
+    assert torch.equal(Rows(loader, 6).table, data[:30])
+
+
+def test_hidden_values_and_a_batch_of_the_wrong_width_are_refused():
+    with pytest.raises(ValueError, match="masked array"):
+        fit(RBM(6, 4), np.ma.masked_less(np.eye(6), 1))
+    with pytest.raises(ValueError, match=r"shape \(2, 3\) but the layer has 6 units"):
+        RBM(6, 4)(torch.ones(2, 3))

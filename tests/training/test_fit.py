@@ -10,6 +10,7 @@ from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN, RBM
 from torchstoch.training import fit
 from torchstoch.training._batches import BatchOrder
+from torchstoch.training._stages import Stage
 
 
 def divergence(truth, model):
@@ -76,6 +77,39 @@ def test_joint_training_improves_on_pre_training(digits):
     after = log_likelihood(dbn, test, samples=100)
     assert after.value - before.value > enumeration.MOST_STANDARD_ERRORS * np.hypot(before.stderr, after.stderr)
     assert not any(torch.equal(*pair) for pair in zip(parameters, dbn.parameters(), strict=True))
+
+
+def test_a_second_fit_keeps_the_joint_training():
+    dbn, data = DBN([6, 5, 4]), torch.rand(2000, 6)
+    fit(dbn, data, epochs=1, progress=False)
+    with pytest.raises(ValueError, match="epochs=1 would undo this DBN's joint training"):
+        fit(dbn, data, epochs=1)
+    assert {record["stage"] for record in fit(dbn, data, joint_epochs=1, progress=False)} == {"joint"}
+
+
+def test_the_result_is_the_average_of_the_iterates(monkeypatch):
+    iterates, average = [], Stage.average
+
+    def watch(stage):
+        iterates.append(stage.machine.read("weight").clone())
+        average(stage)
+
+    monkeypatch.setattr(Stage, "average", watch)
+    rbm = RBM(6, 4)
+    fit(rbm, torch.rand(50, 6), epochs=4, eta=2, progress=False)
+    # With eta = 2, iterate k has the weight k.
+    torch.testing.assert_close(rbm.weight, sum(k * iterate for k, iterate in enumerate(iterates, 1)) / 10)
+    assert not torch.allclose(rbm.weight, iterates[-1])
+
+
+def test_a_broken_or_partly_frozen_model_is_refused():
+    broken, frozen = randomised(RBM(6, 4), scale=torch.nan), RBM(6, 4)
+    for call in (lambda: fit(broken, torch.eye(6)), lambda: broken.gibbs(torch.eye(6)), lambda: broken.sample(1)):
+        with pytest.raises(ValueError, match="NaN or infinite parameters"):
+            call()
+    frozen.weight.requires_grad_(False)
+    with pytest.raises(ValueError, match="some frozen parameters"):
+        fit(frozen, torch.eye(6))
 
 
 def test_a_trained_model_goes_on_from_its_biases():

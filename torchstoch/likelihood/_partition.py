@@ -1,13 +1,15 @@
 """The log partition function, by whichever method suits the model."""
 
+import math
 import warnings
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._backends import select_backend
-from .._backends.interface import Backend
-from .._checks import check_choice, check_count
+from .._backends.interface import Backend, States
+from .._checks import check_choice, check_count, check_finite
 from .._rows import Rows
 from .._seeds import derive_generator, derive_seed, resolve_seed
 from ..nn import DBN, RBM
@@ -21,7 +23,7 @@ STEPS = 10_000
 _BASE_ROWS = 2000
 _FEWEST_BASE_ROWS = 100  # Fewer rows say less about the model's rates than its biases do.
 _UNTRUSTED_STDERR = 1.0
-_MISSED_MODE = 5.0
+_MISSED_MODE = 1.0
 
 
 def log_partition(
@@ -37,10 +39,11 @@ def log_partition(
 ) -> Estimate:
     """log Z of an RBM, or of the top RBM of a DBN.
 
-    AIS tends to come out low, which flatters a model, and reverse AIS high. If the two are far apart, raise
-    `steps`. A standard error above 1 nat gets a warning, because by then it is itself unreliable. Both
-    can miss a mode far from the data, so a few chains search for one; if it outweighs the rest, the result
-    comes from AIS into that mode, with a warning.
+    AIS tends to come out low, which flatters a model, and reverse AIS high, but they are no guaranteed bracket:
+    the reverse one bounds the likelihood of the annealing process, which only approaches the model. If the two
+    are far apart, raise `steps`. A standard error above 1 nat gets a warning, because by then it is itself
+    unreliable. Both can miss a mode far from the data, so a few chains search for one; if it outweighs the rest,
+    the result comes from AIS into that mode, with a warning.
 
     Args:
         model: An RBM or a DBN.
@@ -73,8 +76,7 @@ def top_of(model: RBM | DBN) -> RBM:
 def prepare(model: RBM | DBN, backend: str, seed: int | None) -> tuple[Backend, int]:
     """Check the model, and return a back end on a private random stream, with the seed of that stream."""
     describe(model)
-    if not all(parameter.isfinite().all() for parameter in model.parameters()):
-        raise ValueError("model has NaN or infinite parameters; train it again with a smaller step")
+    check_finite(model)
     seed = resolve_seed(seed)
     engine = select_backend(backend, top_of(model).weight)
     engine.reseed(derive_seed(seed, "likelihood"))
@@ -101,34 +103,39 @@ def estimate_log_partition(
     if method == "reverse" and rows is None:
         raise ValueError("method='reverse' starts its chains at data; pass some rows as data=")
 
-    def examples(count: int) -> Any:
-        """Random rows, lifted to the RBM's visible layer; they repeat only if there are too few."""
+    def lifted(picks: Tensor) -> States:
         assert rows is not None
-        shuffle = torch.randperm(len(rows), generator=derive_generator(seed, "examples"))
-        states = rows.draw(backend, shuffle[torch.arange(count) % len(rows)])
+        states = rows.draw(backend, picks)
         for up, _ in model._directed_layers() if isinstance(model, DBN) else []:
             states = backend.layer(up.weight, up.bias).sample(states)
         return states
 
-    base = rbm.visible_bias.detach()
-    if rows is not None and len(rows) >= _FEWEST_BASE_ROWS:
-        base = base_from(backend.to_tensor(examples(min(len(rows), _BASE_ROWS)), rbm.n_visible))
+    # A base that was fitted to the rows where reverse chains start would flatter them.
+    shuffle = torch.randperm(0 if rows is None else len(rows), generator=derive_generator(seed, "examples"))
+    starts = max(2, chains // REVERSE_CHAINS_PER_ROW) if method == "reverse" else 0
+    base, base_rows = rbm.visible_bias.detach(), shuffle[starts : starts + _BASE_ROWS]
+    if len(base_rows) >= _FEWEST_BASE_ROWS:
+        base = base_from(backend.to_tensor(lifted(base_rows), rbm.n_visible))
     annealer = Annealer(rbm, base, backend, chains, steps, progress)
     if method == "ais":
         value, stderr = annealer.forward()
     else:
-        value, stderr = annealer.reverse(examples(max(2, chains // REVERSE_CHAINS_PER_ROW)))
+        value, stderr = annealer.reverse(lifted(shuffle[torch.arange(starts) % len(shuffle)]))
 
-    # Any AIS run overshoots log Z by b nats with probability under exp(-b), so a far higher one is believed.
+    # An AIS run overshoots log Z by b nats with probability under exp(-b), so a higher one is worth a full run.
     scout = annealer.scout()
-    if scout.forward()[0] > value + _MISSED_MODE + 3 * stderr:
-        missed, method = value, "ais"
-        value, stderr = Annealer(rbm, scout.base, backend, chains, steps, progress).forward()
-        warnings.warn(
-            f"the model puts most of its mass in a mode far from where annealing began, so log Z is {value:.1f} "
-            f"and not {missed:.1f}; look at model.sample(), and train with more weight_decay or gibbs_steps",
-            stacklevel=3,
-        )
+    if scout.forward()[0] > value + _MISSED_MODE + stderr:
+        other, other_stderr = Annealer(rbm, scout.base, backend, chains, steps, progress).forward()
+        if other > value + _MISSED_MODE / 2 + 3 * math.hypot(stderr, other_stderr):
+            # The second run may or may not have seen the first one's mode, so that share is also uncertain.
+            share = math.log1p(math.exp(value - other))
+            other, other_stderr = other + share, math.hypot(other_stderr, share)
+            warnings.warn(
+                f"the model puts most of its mass in a mode far from where annealing began, so log Z is {other:.1f} "
+                f"and not {value:.1f}; look at model.sample(), and train with more weight_decay or gibbs_steps",
+                stacklevel=3,
+            )
+            value, stderr, method = other, other_stderr, "ais"
     if stderr > _UNTRUSTED_STDERR:
         warnings.warn(
             f"log Z has a standard error of {stderr:.1f} nats and may be off by more; raise steps={steps}",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._rows import as_tensor, check_probabilities
 
-_SLACK = 1e-3  # For rounding in an earlier layer, and for finite differences.
+SLACK = 1e-3  # For rounding in an earlier layer, and for finite differences.
 
 
 def as_units(values: Any, units: int, like: Tensor, name: str) -> Tensor:
@@ -17,7 +17,9 @@ def as_units(values: Any, units: int, like: Tensor, name: str) -> Tensor:
     if values.layout != torch.strided:
         values = values.to_dense()
     if values.ndim == 0 or values.shape[-1] != units:
-        starts = [axis for axis in range(values.ndim) if math.prod(values.shape[axis:]) == units]
+        # An oblong matrix is far likelier a batch of the wrong width than one image.
+        first = int(values.ndim == 2 and values.shape[0] != values.shape[1])
+        starts = [axis for axis in range(first, values.ndim) if math.prod(values.shape[axis:]) == units]
         if not starts:
             raise ValueError(
                 f"{name} has shape {tuple(values.shape)} but the layer has {units} units; "
@@ -33,5 +35,5 @@ def as_probabilities(values: Any, units: int, like: Tensor, name: str) -> Tensor
     values = as_units(values, units, like, name)
     traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
     if values.is_cpu and not traced:
-        check_probabilities(values, name, _SLACK)
+        check_probabilities(values, name, SLACK)
     return values

@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 
 from .._backends import select_backend
 from .._backends.plain import softplus
-from .._checks import check_count
+from .._checks import check_count, check_finite
 from ._inputs import as_probabilities, as_units
 
 INITIAL_WEIGHT_SD = 0.01
@@ -113,6 +113,8 @@ class RBM(nn.Module):
         steps = check_count("steps", steps, 0)
         visible = as_probabilities(visible, self.n_visible, self.weight, "visible")
         engine = select_backend(backend, self.weight, generator)
+        if self.weight.is_cpu:  # Elsewhere the check would stall the device.
+            check_finite(self)
         machine = engine.machine(self.weight, self.hidden_bias, self.visible_bias)
         states = machine.gibbs(engine.draw(visible.reshape(-1, self.n_visible)), steps)
         return engine.to_tensor(states, self.n_visible).to(self.weight.dtype).reshape(visible.shape)
@@ -140,6 +142,7 @@ class RBM(nn.Module):
             backend: As for `gibbs`.
         """
         count, steps = check_count("count", count), check_count("steps", steps)
+        check_finite(self)
         engine = select_backend(backend, self.weight, generator)
         machine = engine.machine(self.weight, self.hidden_bias, self.visible_bias)
         coins = engine.draw(self.weight.new_full((count, self.n_visible), 0.5))

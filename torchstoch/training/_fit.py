@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+import torch
+
 from .._backends import select_backend
-from .._checks import check_count, check_number
+from .._checks import check_count, check_finite, check_number
 from .._files import PathLike
 from .._rows import Rows
 from .._seeds import resolve_seed
@@ -20,7 +22,12 @@ _LR = 0.016
 _JOINT_LR = 0.005
 _STEPS = 6000
 _LEAST_WEIGHT_DECAY = 1e-4
-_PRIOR_PRECISION = 0.01  # For each hidden unit.
+_PRIOR_PRECISION = 0.01
+
+
+def _is_untied(model: RBM | DBN) -> bool:
+    layers = model._directed_layers() if isinstance(model, DBN) else []
+    return not all(torch.equal(up.weight, down.weight.T) for up, down in layers)
 
 
 def fit(
@@ -53,15 +60,16 @@ def fit(
         data: One example a row, in [0, 1]. Grey values are probabilities, drawn afresh at each visit. A tensor or
             array of any real dtype, a sparse one from PyTorch or SciPy, or a Dataset or DataLoader, which is read
             into memory once and whose labels are ignored. Images are flattened. It is not changed.
-        epochs: Passes over the data for each layer; by default enough for about 6,000 steps, and at least one.
-            With 0, a DBN skips pre-training.
+        epochs: Passes over the data for each layer; by default enough for about 6,000 steps of at most 250 rows,
+            and at least one. With 0 a DBN skips pre-training, as one that has had joint training must.
         joint_epochs: Passes of up-down training for a DBN; by default as many as `epochs`.
         batch_size: Rows a step.
         gibbs_steps: Sweeps of the chains a step; by default rising from 1 to 9 over each stage.
         chains: The number of persistent chains; by default `batch_size`.
-        lr: The largest step of a weight, which falls linearly to 0; by default 0.016 √(batch_size / 250).
-        joint_lr: The same for up-down training; by default 0.005 √(batch_size / 250).
-        weight_decay: The L2 penalty; by default larger the fewer rows there are for each hidden unit.
+        lr: The largest step of a weight, which falls linearly to 0; by default 0.016, times
+            √(batch_size / 250) for smaller batches.
+        joint_lr: The same for up-down training; by default 0.005, scaled alike.
+        weight_decay: The L2 penalty; by default 0.01 √(visible × hidden units) / rows, and at least 1e-4.
         eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage.
         seed: For a repeatable run from the same initial weights; by default that of the checkpoint, or one drawn
             from PyTorch's global generator.
@@ -69,7 +77,8 @@ def fit(
         callback: Called with each record, when `model` holds that moment's averaged weights. Numbers in a dict that
             it returns are added to the record.
         checkpoint: A file that is rewritten, atomically, about once a second. If it exists, the same call resumes
-            from it and ends exactly as an unbroken run would. Another run's checkpoint is refused.
+            from it and ends exactly as an unbroken run would. A checkpoint of other settings, data or
+            starting weights is refused. After an interruption, `model` holds the checkpoint's weights.
         progress: Show a bar.
         backend: As for `RBM.gibbs`.
 
@@ -87,6 +96,9 @@ def fit(
         ('layer 1', 50)
     """
     sizes = describe(model)[1]
+    check_finite(model)
+    if len({parameter.requires_grad for parameter in model.parameters()}) > 1:
+        raise ValueError("model has some frozen parameters, and fit trains all of them; call model.requires_grad_()")
     engine = select_backend(backend, next(model.parameters()))
     if callback is not None and not callable(callback):
         raise ValueError(f"callback must be a function of one record, got {callback!r}")
@@ -94,19 +106,28 @@ def fit(
     rows = Rows(data, model.n_visible)
     held_out = None if validation is None else Rows(validation, model.n_visible, "validation")
     store = None if checkpoint is None else Checkpoint(checkpoint)
-    if seed is None and store is not None and store.saved is not None:
-        seed = store.saved["identity"]["seed"]
+    resumed = None if store is None or store.saved is None else store.saved["identity"]
+    if seed is None and resumed is not None:
+        seed = resumed["seed"]
 
     is_deep = len(sizes) > 2
     default_epochs = max(1, round(_STEPS * min(_BATCH_SIZE, batch_size, len(rows)) / len(rows)))
-    epochs = default_epochs if epochs is None else check_count("epochs", epochs, 0 if is_deep else 1)
+    skips_layers = _is_untied(model) if resumed is None else resumed["epochs"] == 0
+    if epochs is None:
+        epochs = 0 if skips_layers else default_epochs
+    epochs = check_count("epochs", epochs, 0 if is_deep else 1)
+    if epochs and skips_layers and resumed is None:
+        raise ValueError(
+            f"epochs={epochs} would undo this DBN's joint training, as pre-training ties its two sets of weights; "
+            f"pass joint_epochs={epochs} in its place, or call reset_parameters() to start again"
+        )
     if joint_epochs is None:
         joint_epochs = (epochs or default_epochs) if is_deep else 0
     if check_count("joint_epochs", joint_epochs, 0 if epochs else 1) and not is_deep:
         raise ValueError(f"joint_epochs={joint_epochs} needs a DBN with at least two hidden layers; leave it out")
     noise_scale = math.sqrt(min(batch_size, _BATCH_SIZE) / _BATCH_SIZE)
     if weight_decay is None:
-        weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * sizes[1] / len(rows))
+        weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * math.sqrt(sizes[0] * sizes[1]) / len(rows))
     settings = Settings(
         epochs=epochs,
         joint_epochs=int(joint_epochs),

@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -19,13 +18,14 @@ from .._seeds import derive_seed
 from ..nn import DBN, RBM
 from ..serialization import describe
 from ._batches import BatchOrder
-from ._checkpoint import Checkpoint
+from ._checkpoint import Checkpoint, fingerprint
 from ._monitor import pseudo_likelihood
 from ._plan import Schedule, Settings
 from ._stages import JointStage, LayerStage, Stage
 
 Record = dict[str, Any]
 Callback = Callable[[Record], Mapping[str, float] | None]
+Plan = list[tuple[str, int | None, Schedule]]  # The name, layer (None for all) and schedule of each stage.
 
 _DIVERGED = -4 * math.log(2)  # Nats a unit: four times the loss of a fair coin.
 
@@ -42,20 +42,24 @@ class Run:
     progress: bool
     history: list[Record] = field(default_factory=list)
 
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """What a checkpoint must share with this run."""
-        return {"data": self.rows.fingerprint(), **asdict(self.settings)}
-
     def train(self) -> list[Record]:
         """Run every stage, or what the checkpoint has left of them."""
-        self.started = time.perf_counter()
-        saved = None if self.checkpoint is None else self.checkpoint.saved
-        plan = self._plan()
-        if self.checkpoint is not None and saved is not None:
+        self.started, plan = time.perf_counter(), self._plan()
+        if self.checkpoint is None:
+            return self._train_stages(plan, None)
+        self.identity = {"data": self.rows.fingerprint(), **asdict(self.settings), "start": fingerprint(self.model)}
+        if (saved := self.checkpoint.saved) is not None:
             self.checkpoint.restore(self.model, self.identity)
-            self.history, self.started = saved["history"], self.started - saved["seconds"]
+            self.identity, self.history = saved["identity"], saved["history"]
+            self.started -= saved["seconds"]
             plan = plan[[name for name, _, _ in plan].index(saved["stage"]) :]
+        try:
+            return self._train_stages(plan, saved)
+        except BaseException:
+            self.checkpoint.rewind(self.model)
+            raise
+
+    def _train_stages(self, plan: Plan, saved: dict[str, Any] | None) -> list[Record]:
         for name, layer, schedule in plan:
             if layer is None:
                 assert isinstance(self.model, DBN)
@@ -66,8 +70,7 @@ class Run:
             saved = None
         return self.history
 
-    def _plan(self) -> list[tuple[str, int | None, Schedule]]:
-        """The name, the layer (None for all) and the schedule of each stage."""
+    def _plan(self) -> Plan:
         settings = self.settings
 
         def schedule(epochs: int, lr: float) -> Schedule:

@@ -1,19 +1,56 @@
 """How kernels are compiled, cached and spread over threads."""
 
 import os
+import sys
 import threading
+import warnings
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 import numba
 import torch
+from numba.core import event
+from tqdm.auto import tqdm
+
+_ONLY_PRANGE = dict.fromkeys(["comprehension", "reduction", "setitem", "numpy", "stencil", "fusion"], False)
 
 inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 """Decorates a function that only kernels call."""
 
-serial = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-"""Decorates a kernel that is too short to gain from threads."""
+
+def _kernel(function: Any, **options: Any) -> Any:
+    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:
+        warnings.warn(
+            "no folder for compiled kernels is writable, so each run compiles them again; set NUMBA_CACHE_DIR",
+            stacklevel=1,
+        )
+        return numba.njit(**options)(function)
+
+
+def serial(function: Any) -> Any:
+    """Decorate a kernel that is too short to gain from threads."""
+    return _kernel(function)
+
+
+class _Notice(event.Listener):
+    """Explains the first wait for the compiler. Loading from the cache raises no event."""
+
+    given = False
+
+    def on_start(self, started: Any) -> None:
+        if not self.given and started.data["dispatcher"].py_func.__module__.startswith(__package__):
+            self.given = True
+            tqdm.write("torchstoch: compiling kernels for this CPU; later runs reuse them", sys.stderr)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())
 
 
 class _Pool:
@@ -49,14 +86,7 @@ def threaded(function: Any) -> Callable[..., Any]:
     # Numba's cache is keyed by name and not by options, so the twin needs a name of its own.
     twin = FunctionType(function.__code__, function.__globals__)
     twin.__qualname__ = f"{function.__qualname__}_serial"
-    on_one_thread = serial(twin)
-    on_many_threads = numba.njit(
-        cache=True,
-        nogil=True,
-        error_model="numpy",
-        no_cfunc_wrapper=True,
-        parallel=dict.fromkeys(["comprehension", "reduction", "setitem", "numpy", "stencil", "fusion"], False),
-    )(function)
+    on_one_thread, on_many_threads = _kernel(twin), _kernel(function, parallel=_ONLY_PRANGE)
 
     def launch(*arguments: Any) -> Any:
         threads = _pool.size()

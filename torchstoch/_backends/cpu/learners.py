@@ -10,7 +10,7 @@ from .lanes import WIDTH
 from .layout import from_panels, tile_count, to_panels, to_vector, zero_panels, zeros
 from .philox import Stream
 from .rounded import quantum_for
-from .sparse import NEVER_ON, Floats, Words, empty_lists
+from .sparse import NEVER_ON, Floats, Words
 
 
 class _Learner(Learner):
@@ -46,7 +46,6 @@ class _Learner(Learner):
             self.phase_rows = (data_rows, chains)
             self.positive, self.negative = (zeros(self.output_tiles, rows * WIDTH) for rows in self.phase_rows)
             self.errors = zero_panels(self.output_tiles * WIDTH, data_rows + chains)
-            self.lists = empty_lists.py_func(self.input_tiles * WIDTH, tile_count(data_rows + chains))
 
     def _up(self, inputs: Words, probabilities: Floats) -> Words:
         outputs = np.empty((len(inputs), self.output_tiles), np.uint32)
@@ -61,7 +60,7 @@ class _Learner(Learner):
         largest_weight = learning.update_weights(
             *(inputs, self.errors, self.error_sums, arrays["input_offset"], arrays["output_offset"]),
             *(arrays["weight"], arrays["weight_square"], self.rounded, self.mirror),
-            *(self.lists, self.output_shifts, self.input_shifts),
+            *(self.output_shifts, self.input_shifts),
             *(self.quantum, step.rate, step.square_share, step.weight_decay, step.epsilon),
         )
         self._ascend_bias("bias", self.error_sums, self.output_shifts, step)

@@ -27,9 +27,10 @@ from .lanes import (
     where_less,
 )
 from .rounded import store_rounded, transpose_block
-from .sparse import Floats, Lists, Panels, Words, list_active, sum_rows
+from .sparse import Floats, Lists, Panels, Words, block_bounds, empty_lists, list_active, sum_rows
 
 _BLOCK = WIDTH * WIDTH
+_LISTED_TILES = 4
 _NEGLIGIBLE = 1e-12  # The offset of a unit that stays off would decay into slow subnormal floats.
 
 
@@ -106,17 +107,20 @@ def _gather_bit(_: Any, words: Any, index: Any, bit: Any) -> Any:
 
 
 @inline
-def _list_rows_by_unit(inputs: Words, tile: int, lists: Lists) -> None:
-    """For each unit of a tile, list the rows in which it is on."""
+def _list_rows_by_unit(inputs: Words, first_tile: int, last_tile: int) -> Lists:
+    """For each unit of these tiles, the rows in which it is on."""
     row_tiles = -(-len(inputs) // WIDTH)
     column = np.zeros(row_tiles * WIDTH, np.uint32)
-    for row in range(len(inputs)):
-        column[row] = inputs[row, tile]
-    by_unit = np.empty((WIDTH, row_tiles), np.uint32)
-    for unit in range(WIDTH):
+    by_unit = np.empty(((last_tile - first_tile) * WIDTH, row_tiles), np.uint32)
+    for tile in range(first_tile, last_tile):
+        for row in range(len(inputs)):
+            column[row] = inputs[row, tile]
         for row_tile in range(row_tiles):
-            by_unit[unit, row_tile] = _gather_bit(column, (row_tile * WIDTH,), unit)
-    list_active(by_unit, 0, lists[tile * WIDTH : (tile + 1) * WIDTH])
+            for bit in range(WIDTH):
+                by_unit[(tile - first_tile) * WIDTH + bit, row_tile] = _gather_bit(column, (row_tile * WIDTH,), bit)
+    lists = empty_lists(len(by_unit), row_tiles)
+    list_active(by_unit, 0, lists)
+    return lists
 
 
 @threaded
@@ -131,7 +135,6 @@ def update_weights(
     squares: Floats,
     rounded: Panels,
     mirror: Panels,
-    lists: Lists,
     output_shifts: Floats,
     input_shifts: Floats,
     quantum: float,
@@ -146,36 +149,42 @@ def update_weights(
     The shifts receive the change of the weights times each layer's offsets, one partial sum a tile.
     """
     output_tiles, input_tiles = len(weights), inputs.shape[1]
-    for tile in prange(input_tiles):
-        _list_rows_by_unit(inputs, np.int64(tile), lists)
-
-    peaks = np.empty(output_tiles * input_tiles, np.float32)
-    for block in prange(len(peaks)):
-        tile, input_tile = divmod(np.int64(block), input_tiles)
-        error_sum, center = load(error_sums, (tile * WIDTH,)), load(output_offset, (tile * WIDTH,))
-        shift, peak = full(0), full(0)
-        for unit in range(input_tile * WIDTH, (input_tile + 1) * WIDTH):
-            at = (tile, unit * WIDTH)
-            prefetch(weights, (tile, unit * WIDTH + _BLOCK))
-            prefetch(squares, (tile, unit * WIDTH + _BLOCK))
-            claim(rounded, (tile, unit * WIDTH + _BLOCK))
-            weight, square = load(weights, at), load(squares, at)
-            gradient = sum_rows(errors, tile, lists, unit) - input_offset[unit] * error_sum - weight_decay * weight
-            square = square * (1 - square_share) + square_share * (gradient * gradient + epsilon**2)
-            change = rate * gradient / sqrt(square)
-            weight = weight + change
-            store(squares, at, square)
-            store(weights, at, weight)
-            store_rounded(rounded, at, weight * (1 / quantum))
-            shift = shift + input_offset[unit] * change
-            peak = where_less(peak, absolute(weight), absolute(weight), peak)
+    output_blocks, input_blocks = min(threads, output_tiles), -(-input_tiles // _LISTED_TILES)
+    peaks = np.zeros(output_blocks * input_blocks, np.float32)
+    for task in prange(len(peaks)):
+        output_block, input_block = divmod(np.int64(task), input_blocks)
+        first_output, last_output = block_bounds(output_block, output_blocks, output_tiles)
+        first_input, last_input = block_bounds(input_block, input_blocks, input_tiles)
+        # Making its own lists costs a thread less than reading them from another core's cache.
+        lists = _list_rows_by_unit(inputs, first_input, last_input)
+        for block in range((last_output - first_output) * (last_input - first_input)):
+            down, across = divmod(block, last_input - first_input)
+            tile, input_tile = first_output + down, first_input + across
+            error_sum, center = load(error_sums, (tile * WIDTH,)), load(output_offset, (tile * WIDTH,))
+            shift, peak = full(0), full(0)
+            for unit in range(input_tile * WIDTH, (input_tile + 1) * WIDTH):
+                at, ahead = (tile, unit * WIDTH), (tile, unit * WIDTH + _BLOCK)
+                prefetch(weights, ahead)
+                prefetch(squares, ahead)
+                claim(rounded, ahead)
+                weight, square = load(weights, at), load(squares, at)
+                uncentered = sum_rows(errors, tile, lists, unit - first_input * WIDTH)
+                gradient = uncentered - input_offset[unit] * error_sum - weight_decay * weight
+                square = square * (1 - square_share) + square_share * (gradient * gradient + epsilon**2)
+                change = rate * gradient / sqrt(square)
+                weight = weight + change
+                store(squares, at, square)
+                store(weights, at, weight)
+                store_rounded(rounded, at, weight * (1 / quantum))
+                shift = shift + input_offset[unit] * change
+                peak = where_less(peak, absolute(weight), absolute(weight), peak)
+                if len(mirror):
+                    claim(mirror, (input_tile, tile * _BLOCK + unit % WIDTH * WIDTH))
+                    input_shifts[tile, unit] = total(center * change)
             if len(mirror):
-                claim(mirror, (input_tile, tile * _BLOCK + unit % WIDTH * WIDTH))
-                input_shifts[tile, unit] = total(center * change)
-        if len(mirror):
-            transpose_block(rounded, (tile, input_tile * _BLOCK), mirror, (input_tile, tile * _BLOCK))
-        store(output_shifts, (input_tile, tile * WIDTH), shift)
-        peaks[block] = largest(peak)
+                transpose_block(rounded, (tile, input_tile * _BLOCK), mirror, (input_tile, tile * _BLOCK))
+            store(output_shifts, (input_tile, tile * WIDTH), shift)
+            peaks[task] = max(peaks[task], largest(peak))
     return peaks.max()
 
 
