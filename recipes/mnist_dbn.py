@@ -7,6 +7,7 @@ the same command with --resume goes on from the last checkpoint.
 import argparse
 import math
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--hidden", type=cli.count(1), nargs="+", default=[200, 200, 200], help="units in each hidden layer")
     add("--epochs", type=cli.count(1), help="passes for each layer; if not given, 25 on MNIST")
-    add("--joint-epochs", type=cli.count(0), help="passes of up-down; if not given, twice --epochs")
+    add("--joint-epochs", type=cli.count(0), help="passes of up-down; if not given, as many as --epochs")
     add("--data", default="mnist", help=f"{', '.join(NAMED_DATA)}, or an IDX or .npy file of images")
     add("--test-data", type=Path, help="a file of test images; otherwise a seventh of a --data file is held out")
     earlier = parser.add_mutually_exclusive_group()
@@ -100,15 +101,16 @@ def main() -> None:
     train_stage(CHECKPOINTS[0], epochs=arguments.epochs, joint_epochs=0)
     pretrained = final = log_likelihood(dbn, test, seed=seed)
 
-    joint_epochs = 2 * history[-1]["epoch"] if arguments.joint_epochs is None else arguments.joint_epochs
+    joint_epochs = history[-1]["epoch"] if arguments.joint_epochs is None else arguments.joint_epochs
     if len(arguments.hidden) > 1 and joint_epochs > 0:
         probe = datasets.binarize(train[:: len(train) // 500 + 1], seed=0)
 
         def rough_likelihood(record: dict[str, Any]) -> dict[str, float]:
-            spacing = math.ceil(joint_epochs / 100) * math.ceil(min(joint_epochs, 100) / 20)  # At most 100 records.
+            spacing = math.ceil(joint_epochs / 100) * math.ceil(min(joint_epochs, 100) / 10)  # At most 100 records.
             if record["epoch"] % spacing and record["epoch"] < joint_epochs:
                 return {}
-            estimate = log_likelihood(dbn, probe, chains=64, steps=2000, samples=50, seed=seed, progress=False)
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # It is known to be rough.
+                estimate = log_likelihood(dbn, probe, chains=64, steps=2000, samples=50, seed=seed, progress=False)
             return {"training log-likelihood (rough)": estimate.value}
 
         train_stage(CHECKPOINTS[1], epochs=0, joint_epochs=joint_epochs, callback=rough_likelihood)

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from .._backends import select_backend
 from .._checks import check_count
-from .._rows import check_probabilities
-from ._inputs import SLACK, as_probabilities
+from ._inputs import as_probabilities
 from ._rbm import RBM
 
 
@@ -54,19 +53,17 @@ class ContrastiveDivergence(nn.Module):
         self.generator, self.backend = generator, backend
         # Not a buffer: DistributedDataParallel would overwrite every rank's chains with those of rank 0.
         self.chain_states: Tensor | None = None
-        self._has_seen_data = False
+        self._is_first_batch = True
 
     def extra_repr(self) -> str:
         return f"steps={self.steps}, persistent={self.persistent}, chains={self.chains}"
 
     def forward(self, batch: Tensor) -> Tensor:
         rbm = self.rbm
-        batch = as_probabilities(batch, rbm.n_visible, rbm.weight, "batch").reshape(-1, rbm.n_visible)
+        batch = as_probabilities(batch, rbm.n_visible, rbm.weight, "batch", may_stall=self._is_first_batch)
+        batch, self._is_first_batch = batch.reshape(-1, rbm.n_visible), False
         if len(batch) == 0:
             raise ValueError("batch has no rows")
-        if not self._has_seen_data:  # A GPU is made to wait for this check only once.
-            check_probabilities(batch, "batch", SLACK)
-            self._has_seen_data = True
         data = select_backend("torch", rbm.weight, self.generator).draw(batch)
         starts = self.chain_states
         if starts is None:

@@ -60,7 +60,7 @@ class DBN(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Start every pair of layers as a new RBM, with its two directions tied."""
-        for up, down in self._directed_layers():
+        for up, down in [] if self.top.weight.is_meta else self._directed_layers():
             down.weight.copy_(nn.init.normal_(up.weight, std=INITIAL_WEIGHT_SD).T)
             nn.init.zeros_(up.bias)
             nn.init.zeros_(down.bias)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._rows import as_tensor, check_probabilities
 
-SLACK = 1e-3  # For rounding in an earlier layer, and for finite differences.
+_SLACK = 1e-3  # For rounding in an earlier layer, and for finite differences.
 
 
 def as_units(values: Any, units: int, like: Tensor, name: str) -> Tensor:
@@ -30,10 +30,10 @@ def as_units(values: Any, units: int, like: Tensor, name: str) -> Tensor:
     return values.to(like.device, like.dtype)
 
 
-def as_probabilities(values: Any, units: int, like: Tensor, name: str) -> Tensor:
+def as_probabilities(values: Any, units: int, like: Tensor, name: str, may_stall: bool = False) -> Tensor:
     """`as_units`, and a check of the range wherever that neither stalls a device nor breaks a trace."""
     values = as_units(values, units, like, name)
     traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    if values.is_cpu and not traced:
-        check_probabilities(values, name, SLACK)
+    if not traced and (values.is_cpu or (may_stall and values.untyped_storage().device.type != "meta")):
+        check_probabilities(values, name, _SLACK)
     return values

@@ -48,6 +48,8 @@ class RBM(nn.Module):
 
     def reset_parameters(self) -> None:
         """Small random weights, and zero biases, which `fit` replaces with ones that suit the data."""
+        if self.weight.is_meta:  # Drawing on the meta device would import half a second of PyTorch.
+            return
         nn.init.normal_(self.weight, std=INITIAL_WEIGHT_SD)
         nn.init.zeros_(self.visible_bias)
         nn.init.zeros_(self.hidden_bias)

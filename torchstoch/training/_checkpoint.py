@@ -28,7 +28,7 @@ class Checkpoint:
     """A model file that also holds the state of training. `saved` is that state, if the file exists."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path, self.due = Path(path), 0.0
+        self.path, self.due, self.last_write = Path(path), 0.0, 0.0
         remove_partial_writes(path)
         self.saved: dict[str, Any] | None = None
         if self.path.is_file():
@@ -65,4 +65,6 @@ class Checkpoint:
         start = time.monotonic()
         write_file(self.path, model, training)
         end = time.monotonic()
-        self.due = end + max(_LEAST_INTERVAL, (end - start) / _TIME_SHARE)
+        # One slow write must not leave minutes of work unsaved, so the faster of two sets the pace.
+        self.due = end + max(_LEAST_INTERVAL, min(end - start, self.last_write) / _TIME_SHARE)
+        self.last_write = end - start
