@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS ?= rbm optim
 KERNELS := torchstoch/_backends/cpu
 
 .PHONY: mnist test lint bench
@@ -16,7 +17,7 @@ lint: .venv/test-extra
 	$(BIN)/mypy
 
 bench: .venv/bench-extra .venv/kernels
-	$(BIN)/python benchmarks/rbm.py $(ARGS)
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(ARGS) || exit; done
 
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv

@@ -4,6 +4,8 @@ import math
 import numbers
 from typing import Any
 
+from torch import Tensor, nn
+
 
 def check_count(name: str, value: Any, minimum: int = 1) -> int:
     """`value` as a plain int."""
@@ -29,6 +31,12 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def check_finite(model: Any) -> None:
-    if not all(math.isfinite(end) for value in model.parameters() for end in value.detach().aminmax()):
+def has_values(tensor: Tensor) -> bool:
+    """False for the meta and fake tensors with which PyTorch traces shapes."""
+    return tensor.untyped_storage().device.type != "meta"
+
+
+def check_finite(model: nn.Module) -> None:
+    extremes = (end for value in model.parameters() if has_values(value) for end in value.detach().aminmax())
+    if not all(map(math.isfinite, extremes)):
         raise ValueError("model has NaN or infinite parameters; train a new one with a smaller step")

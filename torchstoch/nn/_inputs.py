@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._checks import has_values
 from .._rows import as_tensor, check_probabilities
 
 _SLACK = 1e-3  # For rounding in an earlier layer, and for finite differences.
@@ -34,6 +35,6 @@ def as_probabilities(values: Any, units: int, like: Tensor, name: str, may_stall
     """`as_units`, and a check of the range wherever that neither stalls a device nor breaks a trace."""
     values = as_units(values, units, like, name)
     traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    if not traced and (values.is_cpu or (may_stall and values.untyped_storage().device.type != "meta")):
+    if not traced and (values.is_cpu or (may_stall and has_values(values))):
         check_probabilities(values, name, _SLACK)
     return values

@@ -1,0 +1,161 @@
+"""Each rule in lockstep with its textbook form in NumPy, and the rates that theory promises."""
+
+import numpy as np
+import pytest
+import torch
+from enumeration import MOST_STANDARD_ERRORS
+from scipy.optimize import minimize
+from scipy.special import expit
+
+from torchstoch.optim import SAGA, SVRG, AutoSGD, DecayingSGD, Pegasos, PolyakAveraging
+
+RANDOM = np.random.default_rng(0)
+ROWS = RANDOM.normal(size=(20, 3))
+LABELS = np.sign(ROWS[:, 0] + RANDOM.normal(size=20))
+START = RANDOM.normal(size=3)
+PICKS = RANDOM.integers(20, size=3000)
+
+
+def gradient(x, index):
+    return -LABELS[index] * expit(-LABELS[index] * ROWS[index] @ x) * ROWS[index]
+
+
+def full_gradient(x):
+    return np.mean([gradient(x, index) for index in range(20)], 0)
+
+
+def iterates(make, steps=60, loss=torch.nn.functional.softplus):
+    x = torch.tensor(START, requires_grad=True)
+    optimizer, signed, result = make([x]), torch.tensor(LABELS[:, None] * ROWS), []
+    for step, index in enumerate(PICKS[:steps]):
+        if isinstance(optimizer, SVRG) and step % 25 == 0:
+            optimizer.snapshot(lambda: loss(-signed @ x).mean().backward())
+        if isinstance(optimizer, SAGA):
+            optimizer.select(index)
+        optimizer.zero_grad()
+        optimizer.step(lambda index=index: loss(-signed[index] @ x).backward())
+        result.append(x.detach().numpy().copy())
+    return result
+
+
+@pytest.mark.parametrize(
+    ("power", "offset", "momentum", "decay"), [(0, 0, 0, 0), (1, 5, 0, 0.1), (0.5, 0, 0.9, 0), (0.75, 2, 0.5, 0.1)]
+)
+def test_decaying_sgd(power, offset, momentum, decay):
+    settings = {"power": power, "offset": offset, "momentum": momentum, "weight_decay": decay}
+    x, velocity = START, 0
+    for k, actual in enumerate(iterates(lambda params: DecayingSGD(params, 0.3, **settings)), 1):
+        velocity = momentum * velocity + gradient(x, PICKS[k - 1]) + decay * x
+        x = x - 0.3 / (k + offset) ** power * velocity
+        np.testing.assert_allclose(actual, x, atol=1e-12)
+
+
+@pytest.mark.parametrize("project", [False, True])
+def test_pegasos(project):
+    x = START
+    ours = iterates(lambda params: Pegasos(params, 0.1, project=project), loss=lambda miss: torch.relu(1 + miss))
+    for k, (index, actual) in enumerate(zip(PICKS, ours, strict=False), 1):
+        step, row = 1 / (0.1 * k), LABELS[index] * ROWS[index]
+        x = (1 - step * 0.1) * x + step * row * (row @ x < 1)
+        x = x / max(1, project * np.linalg.norm(x) * 0.1**0.5)
+        np.testing.assert_allclose(actual, x, atol=1e-12)
+
+
+def test_svrg():
+    x = START
+    for step, actual in enumerate(iterates(lambda params: SVRG(params, 0.3, weight_decay=0.1))):
+        if step % 25 == 0:
+            anchor = x
+        x = x - 0.3 * (gradient(x, PICKS[step]) - gradient(anchor, PICKS[step]) + full_gradient(anchor) + 0.1 * x)
+        np.testing.assert_allclose(actual, x, atol=1e-12)
+
+
+def test_saga():
+    x, table = START, np.zeros((20, 3))
+    for index, actual in zip(PICKS, iterates(lambda params: SAGA(params, 0.3, 20, weight_decay=0.1)), strict=False):
+        fresh = gradient(x, index)
+        x = x - 0.3 * (fresh - table[index] + table.mean(0) + 0.1 * x)
+        table[index] = fresh
+        np.testing.assert_allclose(actual, x, atol=1e-12)
+
+
+def test_auto_sgd():
+    x = y = z = START
+    radius, square, gradient_sum, mass = 1e-6 * (1 + np.linalg.norm(START)), 0, 0, 0
+    for k, actual in enumerate(iterates(lambda params: AutoSGD(params, weight_decay=0.1), 300), 1):
+        fresh = gradient(y, PICKS[k - 1]) + 0.1 * y
+        square = 0.999 * square + 0.001 * fresh**2
+        metric = (square**0.5 / np.mean(square**0.5) + 0.1) / 1.1
+        radius = max(radius, np.sqrt(metric @ (x - START) ** 2))
+        gradient_sum, mass = gradient_sum + radius**2 * fresh @ (fresh / metric), mass + k * radius**2
+        z = z - radius**2 / gradient_sum**0.5 * fresh / metric
+        x = x + k * radius**2 / mass * (z - x)
+        y = 0.9 * x + 0.1 * z
+        np.testing.assert_allclose(actual, y, atol=1e-8)
+    assert radius > 0.1
+
+
+@pytest.mark.parametrize("make", [SVRG, lambda *given, **options: SAGA(*given, 20, **options)])
+def test_variance_reduction_converges_linearly(make):
+    def objective(x):
+        return np.logaddexp(0, -LABELS * (ROWS @ x)).mean() + 0.025 * x @ x
+
+    optimum = minimize(objective, START, jac=lambda x: full_gradient(x) + 0.05 * x, tol=1e-12).fun
+    gaps = [objective(x) - optimum for x in iterates(lambda params: make(params, 0.05, weight_decay=0.05), 3000)]
+    assert gaps[499] < gaps[0] / 100
+    assert gaps[999] < gaps[499] / 100  # At a rate of 1/k it would only halve.
+    assert abs(gaps[-1]) < 1e-10
+
+
+def test_svrg_sees_the_same_dropout_at_both_points_and_survives_an_error():
+    x = torch.ones(50, requires_grad=True)
+    optimizer = SVRG([x], lr=0.5)
+    with pytest.raises(RuntimeError, match="no snapshot yet"):
+        optimizer.step(lambda: None)
+    optimizer.snapshot(lambda: x.sum().backward())
+    optimizer.step(lambda: torch.dropout(x, 0.5, True).sum().backward())
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: 1 / 0)
+    assert (x == 0.5).all()
+
+
+def test_saga_needs_an_index_for_every_step():
+    optimizer = SAGA([torch.ones(1, requires_grad=True)], 0.1, 3)
+    optimizer.select(torch.tensor(1))
+    optimizer.step()
+    with pytest.raises(RuntimeError, match=r"call select\(index\)"):
+        optimizer.step()
+
+
+def mean_gaps(make, subgradient, gap, steps=1000):
+    """Projected SGD on [−1, 1] with noise ±1, one coordinate a seed. Yields k, the mean gap and its standard error."""
+    x = torch.ones(4000, dtype=torch.float64, requires_grad=True)
+    inner, optimizer = make([x])
+    inner.register_step_post_hook(lambda *_: x.data.clamp_(-1, 1))
+    for k in range(1, steps + 1):
+        x.grad = subgradient(x.detach()) + torch.randn_like(x).sign()
+        optimizer.step()
+        if k in (10, 100, 1000):
+            getattr(optimizer, "eval", lambda: None)()
+            yield k, gap(x).mean().item(), gap(x).std().item() / len(x) ** 0.5
+            getattr(optimizer, "train", lambda: None)()
+
+
+def test_the_last_iterate_keeps_the_convex_rate():
+    # f = |x|, so D = 2 and G² = 2; c = 1.
+    results = list(mean_gaps(lambda params: [DecayingSGD(params, 1)] * 2, torch.sign, torch.abs))
+    for k, gap, stderr in results:
+        assert gap + MOST_STANDARD_ERRORS * stderr < (4 + 2) * (2 + np.log(k)) / k**0.5
+    assert np.log10(results[2][1] / results[1][1]) == pytest.approx(-0.5, abs=0.1)
+
+
+def test_the_short_memory_average_keeps_the_strongly_convex_rate():
+    def make(params):
+        inner = DecayingSGD(params, 1, power=1)
+        return inner, PolyakAveraging(inner, eta=4)
+
+    # f = x²/2, so m = 1 and G² = 2; e = 3.
+    results = list(mean_gaps(make, lambda x: x, lambda x: x**2 / 2))
+    for k, gap, stderr in results:
+        assert gap + MOST_STANDARD_ERRORS * stderr < 58 * (1 + 3 / k) * (12 + 3.5**3 * (1 + np.log(k)) / k) * 2 / k
+    assert np.log10(results[2][1] / results[1][1]) == pytest.approx(-1, abs=0.1)

@@ -1,0 +1,93 @@
+"""Every optimizer class behind one way of stepping, and a small problem to step on."""
+
+import torch
+from torch import nn
+
+from torchstoch.optim import (
+    SAGA,
+    SVRG,
+    AutoSGD,
+    DecayingSGD,
+    ExponentialAveraging,
+    Pegasos,
+    PolyakAveraging,
+    WeightedAveraging,
+)
+
+PARTS = 4
+RULES = {
+    "DecayingSGD": lambda params: DecayingSGD(params, 0.1, momentum=0.5, weight_decay=0.01),
+    "Pegasos": lambda params: Pegasos(params, 0.5, lr=0.2, project=True),
+    "SVRG": lambda params: SVRG(params, 0.1, weight_decay=0.01),
+    "SAGA": lambda params: SAGA(params, 0.1, PARTS, weight_decay=0.01),
+    "AutoSGD": AutoSGD,
+}
+WRAPPERS = {
+    "Polyak(Adam)": lambda params: PolyakAveraging(torch.optim.Adam(params, 0.05), eta=2, start=1),
+    "Exponential(SGD)": lambda params: ExponentialAveraging(torch.optim.SGD(params, 0.1, momentum=0.5), decay=0.9),
+    "Weighted(DecayingSGD)": lambda params: WeightedAveraging(DecayingSGD(params, 0.1), float),
+    "Polyak(Exponential(SAGA))": lambda params: PolyakAveraging(ExponentialAveraging(SAGA(params, 0.1, PARTS))),
+}
+ALL = RULES | WRAPPERS
+
+
+def new_model(seed=0, dtype=torch.float32):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)).to(dtype)
+
+
+def batch(index):
+    """Eight rows, the same for `index` and `index + PARTS`."""
+    inputs = torch.randn(8, 4, generator=torch.Generator().manual_seed(index % PARTS))
+    return inputs, inputs[:, :2] - inputs[:, 2:]
+
+
+def loss_of(model, index, rows=slice(None)):
+    like = next(model.parameters())
+    inputs, targets = (tensor[rows].to(like.device, like.dtype) for tensor in batch(index))
+    return (model(inputs) - targets).abs().square().mean()
+
+
+def prepare(optimizer, index, loss):
+    """What SAGA and SVRG need before step `index`; `loss` takes the index of a batch."""
+    if hasattr(optimizer, "select"):
+        optimizer.select(index % PARTS)
+    if hasattr(optimizer, "snapshot") and index % PARTS == 0:
+        optimizer.snapshot(lambda: [(loss(part) / PARTS).backward() for part in range(PARTS)])
+
+
+def train(model, optimizer, steps, loss=loss_of):
+    for index in steps:
+
+        def closure(index=index):
+            optimizer.zero_grad()
+            (value := loss(model, index)).backward()
+            return value
+
+        prepare(optimizer, index, lambda part: loss(model, part))
+        optimizer.step(closure)
+
+
+def weights(model):
+    values = [parameter.detach() for parameter in model.parameters()]
+    return [(value.full_tensor() if hasattr(value, "full_tensor") else value).clone() for value in values]
+
+
+def outcome(model, optimizer):
+    """The iterate, and the average if there is one."""
+    if not hasattr(optimizer, "averaged"):
+        return weights(model)
+    iterate = weights(model)
+    with optimizer.averaged():
+        return iterate + weights(model)
+
+
+def reference(name, steps):
+    model = new_model()
+    optimizer = ALL[name](model.parameters())
+    train(model, optimizer, range(steps))
+    return outcome(model, optimizer)
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -1,0 +1,16 @@
+import pytest
+
+
+def test_step_sizes_shows_the_ball_and_the_gain_from_decay(run_recipe):
+    curves = run_recipe("step-sizes", "--steps", "1000", pictures=["step-sizes"])["curves"]
+    last = {label: curve["gap"][-1] for group in curves.values() for label, curve in group.items()}
+    assert last["1/(mk)"] < last["1/√k"] < last["constant 0.3"]
+    assert last["20 examples, 50 weights"] < last["1,000 examples, 5 weights"] / 100
+    assert last["0.3 1"] / last["0.3 16"] == pytest.approx(16, rel=0.5)
+
+
+def test_mnist_optimizers_learns_the_digits(run_recipe):
+    flags = ["--epochs", "1", "--optimizers", "auto-sgd", "sgd-averaged"]
+    errors = run_recipe("mnist-optimizers", *flags, pictures=["optimizers"])["test_error"]
+    assert set(errors) == {"auto-sgd", "sgd-averaged"}
+    assert 0 < max(errors.values()) < 0.07

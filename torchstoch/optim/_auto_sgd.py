@@ -1,0 +1,105 @@
+"""SGD with no step size to choose."""
+
+import math
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ._base import Group, Rule
+from ._tensors import as_real, dense_gradient, squared_norm, total, wide_dtype, wide_zeros
+
+Tensors = list[Tensor] | tuple[Tensor, ...]
+
+_PULL = 0.9  # How far from the iterate toward the average the gradient is taken.
+_SQUARE_DECAY = 0.999
+_FLOOR = 0.1  # Of the mean gradient size. It keeps rarely used coordinates from leaping.
+_FIRST_RADIUS = 1e-6
+
+
+class AutoSGD(Rule):
+    """SGD that finds its own step size, needs no schedule, and holds an average of its iterates.
+
+    The step is that of DoWG, distance over weighted gradients (Khaled, Mishchenko and Jin 2023, after the DoG of
+    Ivgi, Hinder and Carmon 2023), in the diagonal metric D of RMSProp. As in Schedule-Free learning (Defazio et
+    al. 2024), the gradient g is taken near the average x of the iterates z, which makes large steps safe::
+
+        r ← max(r, ‖x − x₀‖_D)        z ← z − lr · r² / √(Σ r² gᵀD⁻¹g) · D⁻¹g
+        x = Σ k r² z / Σ k r²         parameters = 0.9 x + 0.1 z
+
+    The parameters are close enough to x to be evaluated as they are. Each group has its own step. The state is
+    three copies of the parameters, and each step reads three numbers from the device.
+
+    Args:
+        lr: A factor on the step that was found, for schedulers to change. Leave it at 1.
+        weight_decay: An L2 penalty, added to the gradient.
+
+    Example:
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> optimizer = AutoSGD([weight])
+        >>> for _ in range(500):
+        ...     optimizer.zero_grad()
+        ...     (1e-9 * (weight - 300) ** 2).backward()
+        ...     optimizer.step()
+        >>> round(weight.item())
+        300
+    """
+
+    _limits: ClassVar = {"lr": {"at_least": 0}, "weight_decay": {"at_least": 0}}
+
+    def __init__(self, params: ParamsT, *, lr: float | Tensor = 1, weight_decay: float = 0) -> None:
+        sums = {"count": 0, "radius": 0.0, "gradient_sum": 0.0, "mass": 0.0}
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **sums})
+
+    def _update(self, group: Group) -> None:
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        for parameter in parameters:
+            if not self.state[parameter]:  # `travel` is x − x₀ and `lead` is z − x.
+                self.state[parameter].update({name: wide_zeros(parameter) for name in ("travel", "lead", "square")})
+        if not (parameters and group["lr"]):
+            return
+        travels, leads, squares = (
+            [as_real(self.state[parameter][name]) for parameter in parameters] for name in ("travel", "lead", "square")
+        )
+        gradients = [as_real(_gradient(parameter, group["weight_decay"])) for parameter in parameters]
+        metrics = _update_metric(squares, gradients)
+        if metrics is None:
+            return
+        directions = torch._foreach_div(gradients, metrics)
+        distance = math.sqrt(_dot(torch._foreach_mul(travels, metrics), travels))
+        radius = max(distance, group["radius"] or _FIRST_RADIUS * (1 + math.sqrt(squared_norm(parameters))))
+        group["count"], group["radius"] = group["count"] + 1, radius
+        group["mass"] += group["count"] * radius**2
+        group["gradient_sum"] += radius**2 * _dot(gradients, directions)
+
+        step = float(group["lr"]) * radius**2 / math.sqrt(group["gradient_sum"] or math.inf)
+        share = group["count"] * radius**2 / group["mass"]
+        torch._foreach_add_(leads, directions, alpha=-step)
+        torch._foreach_add_(travels, leads, alpha=share)
+        torch._foreach_mul_(directions, -step * (1 - _PULL))
+        torch._foreach_add_(directions, leads, alpha=_PULL * share)
+        torch._foreach_add_([as_real(parameter) for parameter in parameters], directions)
+        torch._foreach_mul_(leads, 1 - share)
+
+
+def _gradient(parameter: Tensor, weight_decay: float) -> Tensor:
+    gradient = dense_gradient(parameter).to(wide_dtype(parameter))
+    return gradient.add(parameter, alpha=weight_decay) if weight_decay else gradient
+
+
+def _update_metric(squares: list[Tensor], gradients: list[Tensor]) -> tuple[Tensor, ...] | None:
+    """Each coordinate's usual gradient size, scaled to a mean of 1; None while all gradients have been 0."""
+    torch._foreach_mul_(squares, _SQUARE_DECAY)
+    torch._foreach_addcmul_(squares, gradients, gradients, 1 - _SQUARE_DECAY)
+    sizes = torch._foreach_sqrt(squares)
+    mean = float(total(size.sum() for size in sizes)) / sum(size.numel() for size in sizes)
+    if mean == 0:
+        return None
+    torch._foreach_mul_(sizes, 1 / (mean * (1 + _FLOOR)))
+    torch._foreach_add_(sizes, _FLOOR / (1 + _FLOOR))
+    return sizes
+
+
+def _dot(left: Tensors, right: Tensors) -> float:
+    return float(total(product.sum() for product in torch._foreach_mul(left, right)))

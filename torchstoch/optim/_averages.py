@@ -1,0 +1,80 @@
+"""The three ways to weigh iterates. All have `averaged()`, `eval()` and `train()`."""
+
+from collections.abc import Callable
+
+from torch.optim import Optimizer
+
+from .._checks import check_count, check_number
+from ._averaging import Averaging
+from ._weights import polyak_share
+
+
+class PolyakAveraging(Averaging):
+    """Averages the iterates of any optimizer: x̄ ← (1 − ρ) x̄ + ρ x, with ρ = η / (k − 1 + η) at the kth.
+
+    Args:
+        optimizer: The optimizer to watch. Use the wrapper in its place from then on.
+        eta: 1 gives the uniform mean (Polyak and Juditsky 1992). A larger η remembers about the last 1/η of
+            the run, and 4 is the choice of Shamir and Zhang (2013).
+        start: Leave out this many steps, for a tail average. Until then the average is the iterate.
+
+    Example:
+        >>> import torch
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> optimizer = PolyakAveraging(torch.optim.SGD([weight], lr=1))
+        >>> for _ in range(5):
+        ...     weight.grad = -torch.ones(1)
+        ...     optimizer.step()
+        >>> with optimizer.averaged():
+        ...     weight.item()
+        3.0
+        >>> weight.item()
+        5.0
+    """
+
+    def __init__(self, optimizer: Optimizer, *, eta: float = 1, start: int = 0) -> None:
+        super().__init__(optimizer)
+        self.eta, self.start = check_number("eta", eta, at_least=1), check_count("start", start, 0)
+
+    def _advance(self, step: int, mass: float) -> tuple[float, float]:
+        return (mass + 1, polyak_share(mass + 1, self.eta)) if step > self.start else (mass, 0)
+
+
+class ExponentialAveraging(Averaging):
+    """An average in which each iterate weighs `decay` times as much as the next.
+
+    The weights are normalised, as in Adam, so the initial parameters have none however slow the decay.
+
+    Example:
+        >>> import torch
+        >>> optimizer = ExponentialAveraging(torch.optim.Adam(torch.nn.Linear(3, 1).parameters()), decay=0.99)
+    """
+
+    def __init__(self, optimizer: Optimizer, *, decay: float = 0.999) -> None:
+        super().__init__(optimizer)
+        self.decay = check_number("decay", decay, at_least=0, below=1)
+
+    def _advance(self, step: int, mass: float) -> tuple[float, float]:
+        mass = self.decay * mass + 1
+        return mass, 1 / mass
+
+
+class WeightedAveraging(Averaging):
+    """The average Σ v_k x_k / Σ v_k, with v_k = `weight(k)` ≥ 0 for the iterate after step k = 1, 2, ...
+
+    `weight` is not part of `state_dict`. To weigh by step size, return `optimizer.param_groups[0]["lr"]`.
+
+    Example:
+        >>> import torch
+        >>> optimizer = WeightedAveraging(torch.optim.SGD(torch.nn.Linear(3, 1).parameters()), lambda k: k**2)
+    """
+
+    def __init__(self, optimizer: Optimizer, weight: Callable[[int], float]) -> None:
+        super().__init__(optimizer)
+        if not callable(weight):
+            raise ValueError(f"weight must be a function of the step count, got {weight!r}")
+        self.weight = weight
+
+    def _advance(self, step: int, mass: float) -> tuple[float, float]:
+        weight = check_number(f"weight({step})", float(self.weight(step)), at_least=0)
+        return mass + weight, weight and weight / (mass + weight)

@@ -1,0 +1,55 @@
+"""Blocks that may run a model, and leave it as they found it."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+from ._tensors import forked_random_state
+
+
+@contextmanager
+def restored_buffers(model: nn.Module) -> Iterator[None]:
+    saved = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for module, name, buffer, value in saved:
+                setattr(module, name, buffer.copy_(value))  # A module may have replaced its buffer.
+
+
+@contextmanager
+def restored_random_state(model: nn.Module) -> Iterator[None]:
+    """PyTorch's, and the global generators of Python and NumPy, which data augmentation often uses."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with forked_random_state(model.parameters()):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+@contextmanager
+def restored_model(model: nn.Module) -> Iterator[None]:
+    """Weights, gradients, buffers and modes. Within the block, gradients start as None."""
+    saved = [(parameter, parameter.detach().clone(), parameter.grad) for parameter in model.parameters()]
+    modes = {module: module.training for module in model.modules()}
+    model.zero_grad()
+    try:
+        with restored_buffers(model):
+            yield
+    finally:
+        with torch.no_grad():
+            for parameter, value, gradient in saved:
+                parameter.copy_(value).grad = gradient
+        for module, training in modes.items():
+            module.training = training

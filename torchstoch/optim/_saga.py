@@ -1,0 +1,105 @@
+"""SAGA."""
+
+import math
+import os
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .._checks import check_count
+from ._base import Group, Rule
+from ._tensors import dense_gradient, wide_dtype, wide_zeros
+
+
+class SAGA(Rule):
+    """SGD corrected by a table of past gradients, so that a constant step converges linearly (Defazio et al. 2014).
+
+    Each step is along g − table[i] + mean(table), and g then replaces table[i]. The data is cut once into `size`
+    parts, single examples or equal batches; `select` says which one the gradient is of. Visit them in random order.
+
+    Args:
+        size: The number of parts. The table holds that many copies of the parameters.
+        max_bytes: Refuse a larger table; by default half the memory of the device.
+
+    Example:
+        >>> weight, targets = torch.zeros(1, requires_grad=True), [2.0, 4.0, 9.0]
+        >>> optimizer = SAGA([weight], lr=0.3, size=3)
+        >>> for index in torch.randint(3, (200,)):
+        ...     optimizer.zero_grad()
+        ...     ((weight - targets[index]) ** 2 / 2).backward()
+        ...     optimizer.select(index)
+        ...     optimizer.step()
+        >>> round(weight.item(), 3)
+        5.0
+    """
+
+    _limits: ClassVar = {"lr": {"at_least": 0}, "weight_decay": {"at_least": 0}}
+
+    def __init__(
+        self, params: ParamsT, lr: float | Tensor, size: int, *, weight_decay: float = 0, max_bytes: int | None = None
+    ) -> None:
+        limit = None if max_bytes is None else check_count("max_bytes", max_bytes)
+        settings = {"lr": lr, "weight_decay": weight_decay, "size": check_count("size", size), "max_bytes": limit}
+        super().__init__(params, settings | {"selected": None})
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._check_memory()
+        except ValueError:
+            self.param_groups.pop()
+            raise
+
+    def _check_memory(self) -> None:
+        trained = [parameter for parameter in self._parameters() if parameter.requires_grad]
+        for device in {parameter.device for parameter in trained}:
+            shards = [getattr(each, "_local_tensor", each) for each in trained if each.device == device]
+            size, limit = self.defaults["size"], self.defaults["max_bytes"] or _memory(device) / 2
+            if (needed := size * sum(shard.nbytes for shard in shards)) > limit:
+                raise ValueError(
+                    f"size={size} needs a table of {needed / 1e6:,.0f} MB on {device}, above the limit of "
+                    f"{limit / 1e6:,.0f} MB; use fewer and larger batches, use SVRG, or raise max_bytes"
+                )
+
+    def select(self, index: Any) -> None:
+        """Say which part, from 0 to `size` − 1, the gradient of the next step is of. A closure may call this."""
+        index = index.item() if isinstance(index, Tensor) and index.numel() == 1 else index
+        if check_count("index", index, 0) >= self.param_groups[0]["size"]:
+            raise ValueError(f"index must be below size={self.param_groups[0]['size']}, got {index}")
+        for group in self.param_groups:
+            group["selected"] = int(index)
+
+    def _update(self, group: Group) -> None:
+        index, size, lr = group["selected"], group["size"], float(group["lr"])
+        if index is None and lr:
+            raise RuntimeError("SAGA must know which part of the data a gradient is of; call select(index) each step")
+        group["selected"] = None
+        for parameter in group["params"]:
+            if parameter.grad is None and not (parameter.requires_grad and self.state.get(parameter)):
+                continue
+            state = self.state[parameter]
+            if not state:
+                table = torch.zeros_like(parameter).expand(size, *parameter.shape).contiguous()
+                state.update(step=0, table=table, mean=wide_zeros(parameter))
+            if index is not None:  # Distributed checkpointing steps with lr=0, only to see the shape of the state.
+                self._descend(parameter, state, index, lr, group["weight_decay"])
+
+    @staticmethod
+    def _descend(parameter: Tensor, state: dict[str, Any], index: int, lr: float, decay: float) -> None:
+        table, mean, gradient = state["table"], state["mean"], dense_gradient(parameter)
+        change = gradient.to(mean.dtype) - table[index]
+        parameter.sub_((change + mean).add_(parameter, alpha=decay), alpha=lr)
+        table[index].copy_(gradient)
+        state["step"] += 1
+        if state["step"] % len(table):
+            mean.add_(change, alpha=1 / len(table))
+        else:  # Rounding errors in a running mean never fade, and would shift the point of convergence.
+            mean.copy_(table.mean(0, dtype=wide_dtype(table)))
+
+
+def _memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
