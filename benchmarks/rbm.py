@@ -1,0 +1,160 @@
+"""RBMs and the default recipe, beside scikit-learn, learnergy and rbms. Takes about 20 minutes on two cores.
+
+Times are also given in E, the fastest scikit-learn epoch of this run (784 x 500, batch 100, float32).
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from rbm_peers import BATCH, HIDDEN, Learnergy, Rbms, ScikitLearn
+from report import chosen_parts, median_seconds, print_table, seconds
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+from torchstoch import datasets
+from torchstoch.likelihood import log_likelihood
+from torchstoch.nn import RBM
+from torchstoch.training import fit
+
+LONG_RUN = {"epochs": 400, "lr": 0.006, "weight_decay": 3e-5}
+PEER_BUDGET = 10  # In E.
+PEER_SETTINGS = {
+    ScikitLearn: [{"lr": 0.01}, {"lr": 0.03}, {"lr": 0.1}],
+    Learnergy: [{"lr": 0.1, "steps": 1}, {"lr": 0.1, "steps": 5}, {"lr": 0.3, "steps": 5}],
+    Rbms: [{"lr": 0.03, "steps": 1}, {"lr": 0.1, "steps": 1}, {"lr": 0.1, "steps": 5}],
+}
+
+
+def measure_epochs(bits: Tensor, with_all_peers: bool) -> float:
+    """Print the time of one epoch of each library, from a new model, and return E."""
+
+    def on_one_thread() -> None:
+        with threadpool_limits(1):
+            ScikitLearn(bits).epoch()
+
+    def ours(backend: str) -> None:
+        fit(RBM(784, HIDDEN), bits, epochs=1, gibbs_steps=1, batch_size=BATCH, progress=False, backend=backend)
+
+    contenders = {"scikit-learn": lambda: ScikitLearn(bits).epoch(), "torchstoch": lambda: ours("auto")}
+    if with_all_peers:
+        contenders |= {
+            "scikit-learn, one thread": on_one_thread,
+            "scikit-learn, CSR input": lambda: ScikitLearn(bits, sparse=True).epoch(),
+            "learnergy (CD-1)": lambda: Learnergy(bits).epoch(),
+            "rbms": lambda: Rbms(bits).epoch(),
+            'torchstoch, backend="torch"': lambda: ours("torch"),
+        }
+    times = median_seconds(contenders, rounds=3)
+    unit = min(time for name, time in times.items() if name.startswith("scikit-learn"))
+    rows = [(name, f"{times[name]:.2f}", f"{unit / times[name]:.1f}x") for name in sorted(times, key=times.get)]
+    print_table("One epoch of PCD-1", ["Library", "Seconds", "Speed against scikit-learn"], rows)
+    return unit
+
+
+def density_rows() -> Iterator[list[str]]:
+    """The sparse kernels against PyTorch's dense products, as more of the units are on."""
+    for density in (0.1, 0.5, 0.9):
+        rbm = RBM(784, HIDDEN).requires_grad_(False)
+        rbm.weight *= 0.01
+        for bias in (rbm.visible_bias, rbm.hidden_bias):
+            bias.fill_(np.log(density / (1 - density)))
+        sweeps = {
+            backend: lambda backend=backend, rbm=rbm: rbm.gibbs(torch.zeros(BATCH, 784), 200, backend=backend)
+            for backend in ("numba", "torch")
+        }
+        yield [f"{density:.0%}", *(f"{time / 200 * 1e6:.0f}" for time in median_seconds(sweeps, rounds=3).values())]
+
+
+def scores(rbm: RBM, test: Tensor, steps: int = 10_000) -> list[str]:
+    estimates = [log_likelihood(rbm, test, method=m, steps=steps, seed=0, progress=False) for m in ("ais", "reverse")]
+    return [f"{estimate.value:.2f} ± {estimate.stderr:.2f}" for estimate in estimates]
+
+
+def our_row(images: Tensor, test: Tensor, unit: float, seed: int, ais_steps: int, **settings: float) -> list[str]:
+    torch.manual_seed(seed)
+    rbm = RBM(784, HIDDEN)
+    time = seconds(lambda: fit(rbm, images, seed=seed, progress=False, **settings))
+    return [f"torchstoch, {settings or 'defaults'}, seed {seed}", f"{time / unit:.1f}", *scores(rbm, test, ais_steps)]
+
+
+def peer_row(peer: type, images: Tensor, test: Tensor, unit: float) -> list[str]:
+    """The peer's best of several settings, chosen on 5,000 digits that it does not train on."""
+    validation, results = datasets.binarize(images[-5000:], seed=0), []
+    for settings in PEER_SETTINGS[peer]:
+        torch.manual_seed(0)
+        bits, time = datasets.binarize(images[:-5000]), 0.0
+        trainer = peer(bits, **settings)
+        while time < PEER_BUDGET * unit:
+            time += seconds(trainer.epoch)
+            bits.copy_(datasets.binarize(images[:-5000]))  # Fresh bits each epoch, off the clock.
+        rbm = trainer.model()
+        score = log_likelihood(rbm, validation, steps=2000, seed=0, progress=False).value
+        results.append((score, settings, time, rbm))
+    _, settings, time, rbm = max(results, key=lambda result: result[0])
+    return [f"{peer.__name__}, {settings}", f"{time / unit:.1f}", *scores(rbm, test)]
+
+
+def recipe_row(label: str, unit: float, *flags: str) -> list[str]:
+    """Run the recipe as a user would, in a process of its own."""
+    # A child's peak memory counts that of the process that started it, so a small one stands between.
+    launcher = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    with tempfile.TemporaryDirectory() as out:
+        recipe = [sys.executable, "-m", "torchstoch", "mnist-dbn", "--device", "cpu", "--out", out, *flags]
+        output = []
+        time = seconds(lambda: output.append(subprocess.check_output([sys.executable, "-c", launcher, *recipe])))
+        metrics = json.loads(Path(out, "metrics.json").read_text())
+    peak = int(output[0].split()[-1]) * (1 if sys.platform == "darwin" else 1024)
+    likelihoods = [metrics[f"{stage}test_log_likelihood"] for stage in ("pretrained_", "")]
+    measured = [f"{time:.0f}", f"{time / unit:.1f}", f"{metrics['training_seconds']:.1f}", f"{peak / 1e9:.2f}"]
+    return [label, *measured, *(f"{value:.2f}" for value in [*likelihoods, metrics["test_lower_bound"]])]
+
+
+def recipe_rows(images: Tensor, test: Tensor, unit: float) -> Iterator[list[str]]:
+    yield recipe_row("default", unit)
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(f"{folder}/test.npy", test[:1000].numpy())
+        for copies in (1, 10):
+            np.save(f"{folder}/train.npy", np.tile(images.numpy(), (copies, 1)))
+            label = f"--epochs 2 on {copies * len(images):,} rows ({copies * images.nbytes / 1e9:.2f} GB)"
+            files = ["--data", f"{folder}/train.npy", "--test-data", f"{folder}/test.npy"]
+            yield recipe_row(label, unit, "--epochs", "2", *files)
+
+
+def main() -> None:
+    packages = ["torch", "numba", "scikit-learn", "learnergy", "rbms"]
+    parts = chosen_parts(__doc__, ["epoch", "density", "defaults", "long", "peers", "recipe"], packages)
+    warnings.simplefilter("always", UserWarning)
+    os.environ["TQDM_DISABLE"] = "1"
+    images, test = datasets.mnist(train=True)[0], datasets.binarize(datasets.mnist(train=False)[0], seed=0)
+    unit = measure_epochs(datasets.binarize(images, seed=0), "epoch" in parts)
+
+    def likelihood_rows() -> Iterator[list[str]]:
+        if "defaults" in parts:
+            yield from (our_row(images, test, unit, seed, 10_000) for seed in range(3))
+        if "long" in parts:
+            yield our_row(images, test, unit, 0, 50_000, **LONG_RUN)
+        if "peers" in parts:
+            yield from (peer_row(peer, images, test, unit) for peer in PEER_SETTINGS)
+
+    if "density" in parts:
+        print_table("Microseconds for a sweep of 100 chains", ["Units on", "numba", "torch"], density_rows())
+    if {"defaults", "long", "peers"} & set(parts):
+        print_table("Test log-likelihood", ["Training", "Time in E", "AIS", "Reverse AIS"], likelihood_rows())
+    if "recipe" in parts:
+        header = ["Run", "Seconds", "In E", "Training seconds", "Peak GB", "Pre-trained", "Joint", "Joint, bound"]
+        print_table("The recipe", header, recipe_rows(images, test, unit))
+
+
+if __name__ == "__main__":
+    main()
