@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= rbm optim
+BENCHMARKS ?= rbm optim mcmc linear
 KERNELS := torchstoch/_backends/cpu
 
-.PHONY: mnist test lint bench
+.PHONY: mnist test lint bench test-cuda bench-cuda
 
 mnist: .venv/kernels
 	$(BIN)/torchstoch mnist-dbn $(ARGS)
@@ -18,6 +18,18 @@ lint: .venv/test-extra
 
 bench: .venv/bench-extra .venv/kernels
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(ARGS) || exit; done
+
+# These two install nothing: links stand in for the packages that setup.cfg renames.
+test-cuda: build/links
+	PYTHONPATH=$(CURDIR):$(CURDIR)/$< $(PYTHON) -m pytest --require-cuda $(ARGS)
+
+bench-cuda: build/links
+	PYTHONPATH=$(CURDIR):$(CURDIR)/$< $(PYTHON) benchmarks/gpu.py $(ARGS)
+
+build/links:
+	mkdir -p $@
+	ln -s ../../data $@/torchstoch_data
+	ln -s ../../recipes $@/torchstoch_recipes
 
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv

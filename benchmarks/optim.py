@@ -94,6 +94,7 @@ def main() -> None:
         rows = (step_row(name, build, momentum, steps) for name, build, steps in nets for momentum in (0, 0.9))
         print_table("Microseconds for an averaged step (and as a share of the peer's)", header, rows)
     if "auto" in parts:
+        torch.set_flush_denormal(True)  # Runs at bad step sizes would crawl through subnormal numbers.
         header = ["Problem", "Best of nine SGD", "AutoSGD", "Prodigy", "Schedule-Free AdamW", "Schedule-Free SGD"]
         print_table("Excess loss, or test error in percent", header, auto_sgd_rows())
     if "convergence" in parts:

@@ -1,10 +1,11 @@
 """Train a deep belief net on MNIST, measure its likelihood, and draw its features and samples.
 
 Each layer is first trained as an RBM, and then all are trained together by up-down. After Ctrl-C or a kill,
-the same command with --resume goes on from the last checkpoint.
+the same command with --resume goes on from the last checkpoint. Under torchrun, the processes share the training.
 """
 
 import argparse
+import copy
 import math
 import time
 import warnings
@@ -34,6 +35,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--joint-epochs", type=cli.count(0), help="passes of up-down; if not given, as many as --epochs")
     add("--data", default="mnist", help=f"{', '.join(NAMED_DATA)}, or an IDX or .npy file of images")
     add("--test-data", type=Path, help="a file of test images; otherwise a seventh of a --data file is held out")
+    add("--batch-size", type=cli.count(1), default=250, help="rows in each step")
+    add("--backend", choices=["auto", "numba", "torch", "triton"], default="auto", help="the kernels to use")
     earlier = parser.add_mutually_exclusive_group()
     earlier.add_argument("--resume", action="store_true", help="go on with the run in --out")
     earlier.add_argument("--overwrite", action="store_true", help="replace the run in --out")
@@ -74,14 +77,14 @@ def check_earlier_run(arguments: argparse.Namespace) -> None:
 def main() -> None:
     started = time.perf_counter()
     arguments = parse_arguments()
-    out, seed = arguments.out, arguments.seed
+    out, seed, backend = arguments.out, arguments.seed, arguments.backend
     check_earlier_run(arguments)
     train, test = load_data(arguments)
     if test[0].numel() != train[0].numel():
         raise ValueError(f"--test-data has {test[0].numel()} values an example, but --data has {train[0].numel()}")
     # The bits are the same for every --seed, so that runs can be compared.
     test = datasets.binarize(test, seed=0)
-    if arguments.overwrite:
+    if arguments.overwrite and cli.is_leader():
         for name in CHECKPOINTS:
             (out / name).unlink(missing_ok=True)
 
@@ -94,15 +97,16 @@ def main() -> None:
         """The clocks also count the training that a checkpoint holds."""
         nonlocal started, training_seconds
         begun = time.perf_counter()
-        history.extend(fit(dbn, train, seed=seed, checkpoint=out / checkpoint, **settings))
+        settings |= {"batch_size": arguments.batch_size, "seed": seed, "backend": backend}
+        history.extend(fit(dbn, train, checkpoint=out / checkpoint, **settings))
         training_seconds += history[-1]["seconds"]
         started -= max(0, history[-1]["seconds"] - (time.perf_counter() - begun))
 
     train_stage(CHECKPOINTS[0], epochs=arguments.epochs, joint_epochs=0)
-    pretrained = final = log_likelihood(dbn, test, seed=seed)
+    pretrained_dbn = copy.deepcopy(dbn)
 
     joint_epochs = history[-1]["epoch"] if arguments.joint_epochs is None else arguments.joint_epochs
-    if len(arguments.hidden) > 1 and joint_epochs > 0:
+    if trains_jointly := len(arguments.hidden) > 1 and joint_epochs > 0:
         probe = datasets.binarize(train[:: len(train) // 500 + 1], seed=0)
 
         def rough_likelihood(record: dict[str, Any]) -> dict[str, float]:
@@ -114,11 +118,14 @@ def main() -> None:
             return {"training log-likelihood (rough)": estimate.value}
 
         train_stage(CHECKPOINTS[1], epochs=0, joint_epochs=joint_epochs, callback=rough_likelihood)
-        final = log_likelihood(dbn, test, seed=seed)
+    if not cli.is_leader():
+        return
     torchstoch.save(dbn, out / "model.pt")
+    pretrained = log_likelihood(pretrained_dbn, test, seed=seed, backend=backend)
+    final = log_likelihood(dbn, test, seed=seed, backend=backend) if trains_jointly else pretrained
 
     torch.manual_seed(seed)
-    samples = dbn.sample(PICTURES, SAMPLE_SWEEPS, probabilities=True)
+    samples = dbn.sample(PICTURES, SAMPLE_SWEEPS, probabilities=True, backend=backend)
     features = dbn.get_parameter("generative.0.weight").T if len(dbn.generative) else dbn.top.weight
     shape = train.squeeze(1).shape[1:] if train.squeeze(1).ndim == 3 else None
     figures = {

@@ -89,3 +89,7 @@ def draw_rows(model, count, seed=0):
     """Exact, independent examples from a small model."""
     picks = np.random.default_rng(seed).choice(2**model.n_visible, count, p=marginal(model))
     return torch.from_numpy(states(model.n_visible)[picks]).float()
+
+
+def bits_of(engine, states, units):
+    return engine.to_tensor(states, units).cpu()

@@ -11,8 +11,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # A part may import the parts in earlier rows, and none in its own row.
 LEVELS = [
-    {"_checks", "_files"},
-    {"_seeds", "_backends", "_array_files"},
+    {"_checks", "_files", "_team"},
+    {"_archive", "_seeds", "_backends", "_array_files"},
     {"_rows"},
     {"optim", "mcmc"},
     {"nn", "linear"},

@@ -2,8 +2,12 @@
 
 import math
 import numbers
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -40,3 +44,19 @@ def check_finite(model: nn.Module) -> None:
     extremes = (end for value in model.parameters() if has_values(value) for end in value.detach().aminmax())
     if not all(map(math.isfinite, extremes)):
         raise ValueError("model has NaN or infinite parameters; train a new one with a smaller step")
+
+
+def device_memory(device: torch.device) -> float:
+    """In bytes, for refusing at once what could never fit."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+
+
+@contextmanager
+def memory_advice(settings: str) -> Iterator[None]:
+    """Says which `settings` to lower if a GPU runs out of memory. It also serves as a decorator."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise torch.OutOfMemoryError(f"the GPU ran out of memory; lower {settings}") from error

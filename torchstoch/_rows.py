@@ -60,7 +60,7 @@ class Rows:
 
     def __init__(self, data: Any, units: int, name: str = "data") -> None:
         self.name, self.units = name, units
-        table = _to_table(data, name)
+        table = as_table(data, name)
         if table.ndim == 0 or len(table) == 0:
             raise ValueError(f"{name} has no rows")
         if table.ndim < 2 or math.prod(table.shape[1:]) != units:
@@ -71,10 +71,25 @@ class Rows:
         self.sparse = table.layout != torch.strided
         if self.sparse and table.ndim > 2:
             raise ValueError(f"sparse {name} must have two dimensions, got shape {tuple(table.shape)}")
-        self.table = _to_csr(table) if self.sparse else table.flatten(1)
-        self.values = self.table.values() if self.sparse else self.table
+        self._hold(table if self.sparse else table.flatten(1))
         extremes = [torch.stack(chunk.aminmax()) for chunk in self._value_chunks() if chunk.numel()]
         check_probabilities(torch.cat(extremes) if extremes else self.values, name)
+
+    def _hold(self, table: Tensor) -> None:
+        self.table = to_csr(table) if self.sparse else table
+        self.values = self.table.values() if self.sparse else self.table
+        self.longest_row = int(self.table.crow_indices().diff().max()) if self.sparse else self.units
+
+    def keep_shard(self, rank: int, size: int) -> None:
+        """Keep every `size`th row, from row `rank` on."""
+        picks = torch.arange(rank, len(self), size, device=self.table.device)
+        self._hold(self.table.to_sparse_coo().index_select(0, picks) if self.sparse else self.table[rank::size])
+
+    def move_to(self, device: torch.device) -> None:
+        """Data that would take over half of a GPU's free memory stays where it is, and goes over in batches."""
+        size = self.values.nbytes + (self.table.col_indices().nbytes if self.sparse else 0)
+        if self.table.device != device and (device.type != "cuda" or size < torch.cuda.mem_get_info(device)[0] / 2):
+            self._hold(self.table.to(device))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -91,16 +106,8 @@ class Rows:
 
     def take(self, rows: Tensor) -> Tensor:
         """Some rows, dense."""
-        if not self.sparse:
-            return self.table[rows]
-        row_starts = self.table.crow_indices()
-        starts = row_starts[rows].long()
-        lengths = row_starts[rows + 1] - starts
-        owner = torch.repeat_interleave(lengths)
-        entries = torch.arange(len(owner), device=owner.device) + (starts + lengths - lengths.cumsum(0))[owner]
-        dense = self.values.new_zeros(len(rows), self.units)
-        dense[owner, self.table.col_indices()[entries]] = self.values[entries]
-        return dense
+        rows = rows.to(self.table.device, non_blocking=self.table.is_cuda)
+        return take_sparse_rows(self.table, rows, self.longest_row) if self.sparse else self.table[rows]
 
     def draw(self, backend: Backend, rows: Tensor) -> States:
         """Some rows as binary states; each call draws grey values afresh."""
@@ -123,13 +130,24 @@ class Rows:
         return f"{len(self)} rows with checksum {checksum:08x}"
 
 
-def _to_csr(table: Tensor) -> Tensor:
+def take_sparse_rows(table: Tensor, rows: Tensor, longest_row: int) -> Tensor:
+    """Some rows of a CSR table, dense. All are padded to one length, or a GPU would have to wait for the host."""
+    row_starts, values = table.crow_indices(), table.values()
+    entries = row_starts[rows, None] + torch.arange(longest_row, device=rows.device)
+    is_real = entries < row_starts[rows + 1, None]
+    entries *= is_real
+    dense = values.new_zeros(len(rows), table.shape[1])
+    return dense.scatter_add_(1, table.col_indices()[entries].long(), values[entries].masked_fill(~is_real, 0))
+
+
+def to_csr(table: Tensor) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         return table if table.layout == torch.sparse_csr else table.to_sparse_coo().coalesce().to_sparse_csr()
 
 
-def _to_table(data: Any, name: str) -> Tensor:
+def as_table(data: Any, name: str) -> Tensor:
+    """`as_tensor`, which also reads SciPy's sparse arrays, Datasets and DataLoaders."""
     listed = isinstance(data, list) and len(data) > 0 and isinstance(data[0], tuple)
     if listed or isinstance(data, DataLoader | Dataset):
         return _read_dataset(data, name)

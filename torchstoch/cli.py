@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 
 from ._files import PathLike, atomic_write
 
-__all__ = ["count", "parser", "run", "write_metrics"]
+__all__ = ["count", "is_leader", "parser", "run", "write_metrics"]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,6 +37,7 @@ def _device(name: str) -> torch.device:
         return torch.device(name)
     if kind != "cuda" or not (index or "0").isdecimal():
         raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, got {name!r}")
+    index = index or os.environ.get("LOCAL_RANK", "")  # Under torchrun, each process takes its own GPU.
     if int(index or 0) >= torch.cuda.device_count():
         raise argparse.ArgumentTypeError(
             f"{name} is not there, as PyTorch finds {torch.cuda.device_count()} CUDA GPUs; use --device cpu"
@@ -55,6 +57,11 @@ def parser(name: str, description: str | None) -> argparse.ArgumentParser:
     return result
 
 
+def is_leader() -> bool:
+    """Whether this process is the one to write results: rank 0 under `torchrun`, or the only one."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def write_metrics(folder: PathLike, metrics: Mapping[str, Any]) -> None:
     """Write `folder/metrics.json`, atomically."""
     with atomic_write(Path(folder, "metrics.json")) as file:
@@ -65,7 +72,7 @@ def run(main: Callable[[], None]) -> None:
     """Call a recipe's `main`, and end with one line in place of a traceback on bad input or Ctrl-C."""
     try:
         main()
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, torch.OutOfMemoryError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

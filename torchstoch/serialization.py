@@ -1,13 +1,12 @@
 """Model files. Their format is described in docs/files.md."""
 
-import zipfile
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from ._archive import read_archive, write_archive
 from ._checks import check_choice
-from ._files import PathLike, atomic_write
+from ._files import PathLike
 from .nn import DBN, RBM
 
 __all__ = ["load", "save"]
@@ -58,49 +57,17 @@ def write_file(path: PathLike, model: RBM | DBN, training: dict[str, Any] | None
             f"this {type(model).__name__} differs from a plain {kind} in {', '.join(sorted(extra))}, so the file "
             "could not be loaded; use torch.save(model.state_dict(), path)"
         )
-    contents = {
-        "format": _FORMAT,
-        "version": _VERSION,
-        "kind": kind,
-        "sizes": sizes,
-        "parameters": parameters,
-    }
-    with atomic_write(path) as file:
-        torch.save(contents | {"training": training}, file)
+    write_archive(
+        path, _FORMAT, _VERSION, {"kind": kind, "sizes": sizes, "parameters": parameters, "training": training}
+    )
 
 
 def read_file(path: PathLike) -> tuple[RBM | DBN, dict[str, Any] | None]:
     """The model, on the CPU, and the state of training if the file is a checkpoint."""
-    contents = _read_archive(path)
-    if not isinstance(contents, dict) or contents.get("format") != _FORMAT:
-        raise ValueError(f"{path} was not written by torchstoch.save; if it is a state_dict, use model.load_state_dict")
-    if contents.get("version") != _VERSION:
-        raise ValueError(
-            f"{path} has format version {contents.get('version')!r}, and this release reads up to {_VERSION}; "
-            "upgrade torchstoch"
-        )
+    contents = read_archive(path, _FORMAT, _VERSION, "torchstoch.save")
     try:
         model = _empty_model(contents["kind"], contents["sizes"])
         model.load_state_dict(contents["parameters"], assign=True)
         return model, contents["training"]
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged: its parameters do not fit its model; restore a copy") from error
-
-
-def _read_archive(path: PathLike) -> Any:
-    with Path(path).open("rb") as file:
-        try:
-            # torch.load ignores the archive's checksums, so a flipped bit would become a wrong weight.
-            with zipfile.ZipFile(file) as archive:
-                damaged_entry = archive.testzip()
-            if damaged_entry is None:
-                file.seek(0)
-                return torch.load(file, map_location="cpu", weights_only=True)
-        except MemoryError:
-            raise
-        except Exception as error:  # Unpickling foreign bytes can raise nearly anything.
-            raise ValueError(
-                f"{path} is cut off, damaged or not a torchstoch file ({type(error).__name__}); "
-                "restore a copy, or write it again with torchstoch.save"
-            ) from error
-    raise ValueError(f"{path} is damaged: its entry {damaged_entry} fails its checksum; restore a copy")

@@ -3,19 +3,13 @@
 import enumeration
 import pytest
 import torch
-from enumeration import LEAST_P_VALUE, MOST_STANDARD_ERRORS, randomised
+from enumeration import LEAST_P_VALUE, MOST_STANDARD_ERRORS, bits_of, randomised
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
-from torchstoch._backends import select_backend
 from torchstoch._backends.interface import Step, initial_state
 from torchstoch.nn import RBM
 
 RATE, DECAY, SQUARE_DECAY, OFFSET_SHARE, EPSILON = 0.01, 0.02, 0.9, 0.3, 0.05
-
-
-@pytest.fixture
-def engine(backend):
-    return select_backend(backend, torch.empty(0))
 
 
 def step_settings(count):
@@ -44,17 +38,25 @@ class CenteredAdam:
             self.centered[name].data.copy_(value)
 
 
+def in_half_precision(learner):
+    return type(learner).__name__.startswith("Triton")
+
+
 def snapshot(learner, names):
     """The parameters in float64, and the weights as the learner's chains see them."""
-    values = {name: learner.read(name).double().clone() for name in names}
+    values = {name: learner.read(name).cpu().double().clone() for name in names}
     quantum = getattr(learner, "quantum", None)
     seen = values["weight"] if quantum is None else (values["weight"] / quantum).round() * quantum
+    if in_half_precision(learner):
+        seen = values["weight"].half().double()
     return values, seen - values["weight"]
 
 
 def assert_changes(learner, before, expected):
+    # float16 rounds a probability by up to 2⁻¹², in each of two phases, and a step magnifies that by RATE / EPSILON.
+    atol = 5e-6 + in_half_precision(learner) * 2 * 2**-12 * RATE / EPSILON
     for name, change in expected.items():
-        torch.testing.assert_close(learner.read(name).double() - before[name], change, rtol=1e-3, atol=5e-6)
+        torch.testing.assert_close(learner.read(name).cpu().double() - before[name], change, rtol=1e-3, atol=atol)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +86,7 @@ def test_machine_steps(engine, visibles, hiddens, rows, chains):
             field = (v - mu) @ (oracle.centered["weight"] + rounding).T + oracle.centered["bias"]
             return ((v - mu) @ oracle.centered["input_bias"] + (softplus(field) - lam * field).sum(1)).mean()
 
-        negative = engine.to_tensor(visible, visibles).double()
+        negative = bits_of(engine, visible, visibles).double()
         change = oracle.changes(minus_free_energy(data) - minus_free_energy(negative), count)
         change["bias"] -= change["weight"] @ mu
         change["input_bias"] -= lam @ change["weight"]
@@ -117,11 +119,11 @@ def test_chains_and_gradient_match_enumeration(engine):
     step = Step(rate=1.0, square_share=0.0, offset_share=0.0, weight_decay=0.0, epsilon=1.0)
     visible, _ = learner.learn(engine.draw(data), engine.draw(torch.zeros(chains, 4)), 60, step)
 
-    assert enumeration.p_value(engine.to_tensor(visible, 5), enumeration.marginal(rbm)) > LEAST_P_VALUE
+    assert enumeration.p_value(bits_of(engine, visible, 5), enumeration.marginal(rbm)) > LEAST_P_VALUE
     expected_pairs = enumeration.states(4).T @ enumeration.joint(rbm).T @ enumeration.states(5)
     gradient = rbm(data).T @ data / len(data) - torch.from_numpy(expected_pairs)
     largest_standard_error = 0.5 / chains**0.5
-    error = learner.read("weight") - rbm.weight - gradient
+    error = learner.read("weight").cpu() - rbm.weight - gradient
     assert error.abs().max() < MOST_STANDARD_ERRORS * largest_standard_error
 
 
@@ -131,6 +133,6 @@ def test_the_largest_weights_do_not_overflow_a_sum(engine, size):
     learner = engine.layer_learner(initial_state(weight, torch.zeros(2)))
     ones = engine.draw(torch.ones(50, 100))
     for _ in range(3):  # The weights grow past a power of two on the way.
-        assert torch.equal(engine.to_tensor(learner.sample(ones), 2), torch.tensor([1.0, 0.0]).expand(50, 2))
+        assert torch.equal(bits_of(engine, learner.sample(ones), 2), torch.tensor([1.0, 0.0]).expand(50, 2))
         learner.learn(ones, learner.sample(ones), Step(size, 1.0, 0.0, -1.0, 1e-3))
-    assert learner.read("weight").abs().min() > 3.9 * size
+    assert learner.read("weight").cpu().abs().min() > 3.9 * size

@@ -4,7 +4,7 @@ import enumeration
 import numpy as np
 import pytest
 import torch
-from enumeration import LEAST_P_VALUE, MOST_STANDARD_ERRORS, randomised
+from enumeration import LEAST_P_VALUE, MOST_STANDARD_ERRORS, bits_of, randomised
 from scipy import stats
 
 from torchstoch._backends import select_backend
@@ -12,11 +12,6 @@ from torchstoch.nn import RBM
 
 # Within one tile of 32 units, exactly on its edge, and across several.
 SHAPES = [(1, 1), (32, 64), (70, 33), (5, 131)]
-
-
-@pytest.fixture
-def engine(backend):
-    return select_backend(backend, torch.empty(0))
 
 
 def machine_of(engine, rbm):
@@ -33,20 +28,20 @@ def assert_rates(bits, chances):
 @pytest.mark.parametrize("units", [1, 31, 32, 33, 100])
 def test_bits_survive_a_round_trip(engine, units):
     bits = torch.rand(300, units).round()
-    assert torch.equal(engine.to_tensor(engine.draw(bits), units), bits)
+    assert torch.equal(bits_of(engine, engine.draw(bits), units), bits)
     rows = torch.tensor([7, 7, 299, 0])
-    assert torch.equal(engine.to_tensor(engine.draw(bits, rows), units), bits[rows])
-    assert torch.equal(engine.to_tensor(engine.repeat(engine.draw(bits[:2]), 2), units), bits[[0, 0, 1, 1]])
+    assert torch.equal(bits_of(engine, engine.draw(bits, rows), units), bits[rows])
+    assert torch.equal(bits_of(engine, engine.repeat(engine.draw(bits[:2]), 2), units), bits[[0, 0, 1, 1]])
 
 
 def test_grey_values_are_probabilities(engine):
     chances = torch.linspace(0, 1, 70)
-    assert_rates(engine.to_tensor(engine.draw(chances.expand(20_000, -1)), 70), chances)
+    assert_rates(bits_of(engine, engine.draw(chances.expand(20_000, -1)), 70), chances)
 
 
 def test_draws_are_independent_across_units_rows_and_calls(engine):
     coins = torch.full((4001, 96), 0.5)
-    first, second = (2 * engine.to_tensor(engine.draw(coins), 96) - 1 for _ in range(2))
+    first, second = (2 * bits_of(engine, engine.draw(coins), 96) - 1 for _ in range(2))
     columns = torch.cat([first[1:], first[:-1], second[1:]], 1)
     z_scores = (columns.T @ columns).fill_diagonal_(0) / len(columns) ** 0.5
     assert z_scores.abs().max() < stats.norm.isf(LEAST_P_VALUE / z_scores.numel())
@@ -58,7 +53,7 @@ def test_conditionals_match_enumeration(engine):
     for layer, table, (inputs, outputs) in [(machine.up, joint, (4, 3)), (machine.down, joint.T, (3, 4))]:
         for given, weights in zip(enumeration.states(inputs), table, strict=True):
             drawn = layer.sample(engine.draw(torch.tensor(given).expand(5000, -1)))
-            assert enumeration.p_value(engine.to_tensor(drawn, outputs), weights / weights.sum()) > LEAST_P_VALUE
+            assert enumeration.p_value(bits_of(engine, drawn, outputs), weights / weights.sum()) > LEAST_P_VALUE
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), SHAPES)
@@ -67,7 +62,7 @@ def test_wide_layers_sample_their_sigmoid(engine, inputs, outputs, density):
     rbm = randomised(RBM(inputs, outputs), scale=0.5)
     given = (torch.rand(inputs) < density).float()
     drawn = machine_of(engine, rbm).up.sample(engine.draw(given.expand(5000, -1)))
-    assert_rates(engine.to_tensor(drawn, outputs), (rbm.weight @ given + rbm.hidden_bias).sigmoid())
+    assert_rates(bits_of(engine, drawn, outputs), (rbm.weight @ given + rbm.hidden_bias).sigmoid())
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), SHAPES)
@@ -76,8 +71,8 @@ def test_scores_match_float64(engine, inputs, outputs, scale):
     rbm = randomised(RBM(inputs, outputs), scale=scale)
     visible, hidden = torch.rand(301, inputs).round(), torch.rand(301, outputs).round()
     machine = machine_of(engine, rbm)
-    log_prob = machine.up.log_prob(engine.draw(visible), engine.draw(hidden))
-    free_energy = machine.free_energy(engine.draw(visible))
+    log_prob = machine.up.log_prob(engine.draw(visible), engine.draw(hidden)).cpu()
+    free_energy = machine.free_energy(engine.draw(visible)).cpu()
 
     rbm = rbm.double().requires_grad_(False)
     logits = visible.double() @ rbm.weight.T + rbm.hidden_bias
@@ -101,7 +96,7 @@ def test_states_passed_in_are_not_changed(engine):
     states = engine.draw(bits)
     machine.gibbs(states, 3)
     machine.anneal(states, torch.linspace(0, 1, 3), torch.zeros(40))
-    assert torch.equal(engine.to_tensor(states, 40), bits)
+    assert torch.equal(bits_of(engine, states, 40), bits)
 
 
 def test_unusable_choices_are_refused():

@@ -1,13 +1,13 @@
 """Every optimizer class under the real distributed wrappers and trainers."""
 
-import lightning
 import pytest
 import torch
-from accelerate import Accelerator
 from optimizer_workers import train_and_resume
 from optimizers import ALL, WRAPPERS, assert_identical, loss_of, new_model, outcome, prepare, reference, train
 from processes import on_two_processes
 
+lightning = pytest.importorskip("lightning")
+Accelerator = pytest.importorskip("accelerate").Accelerator
 pytestmark = pytest.mark.parametrize("name", ALL)
 
 

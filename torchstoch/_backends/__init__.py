@@ -1,5 +1,7 @@
 """The hot loops of belief nets, once for each kind of hardware."""
 
+from importlib.util import find_spec
+
 import torch
 from torch import Tensor
 
@@ -9,8 +11,8 @@ from .plain import PlainBackend
 
 
 def select_backend(name: str, like: Tensor, generator: torch.Generator | None = None) -> Backend:
-    """The back end called `name` for a model with the parameter `like`; "auto" is the fastest that applies."""
-    check_choice("backend", name, ("auto", "numba", "torch"))
+    """The back end called `name` for a model with the parameter `like`; "auto" is the fastest proven one."""
+    check_choice("backend", name, ("auto", "numba", "torch", "triton"))
     if generator is not None and not isinstance(generator, torch.Generator):
         raise ValueError(f"generator must be a torch.Generator, got {generator!r}; seed one and pass it")
     if generator is not None and generator.device.type != like.device.type:
@@ -19,6 +21,8 @@ def select_backend(name: str, like: Tensor, generator: torch.Generator | None = 
             f"use torch.Generator('{like.device}')"
         )
     dtype = torch.promote_types(like.dtype, torch.float32)
+    if name == "triton":
+        return _triton_backend(like, dtype, generator)
     compiled = like.device.type == "cpu" and dtype == torch.float32
     if name == "numba" and not compiled:
         raise ValueError(
@@ -30,3 +34,18 @@ def select_backend(name: str, like: Tensor, generator: torch.Generator | None = 
     from .cpu.backend import NumbaBackend  # Importing Numba takes a third of a second.
 
     return NumbaBackend(generator)
+
+
+def _triton_backend(like: Tensor, dtype: torch.dtype, generator: torch.Generator | None) -> Backend:
+    if find_spec("triton") is None:
+        raise ValueError("backend='triton' needs the package triton; install it, or use backend='auto'")
+
+    from .cuda.backend import TritonBackend
+    from .cuda.launching import INTERPRETED
+
+    if dtype != torch.float32 or not (like.is_cuda or INTERPRETED):
+        raise ValueError(
+            f"backend='triton' needs a float32 model on a CUDA GPU, got {like.dtype} on {like.device}; "
+            "use backend='auto'"
+        )
+    return TritonBackend(like.device, generator)

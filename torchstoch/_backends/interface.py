@@ -1,10 +1,13 @@
 """What a back end provides. Training, sampling and likelihoods are written once, against these classes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from .._team import Team
 
 States = Any
 """Rows of binary units in a back end's own format, which has `len`."""
@@ -31,6 +34,10 @@ class Step(NamedTuple):
     offset_share: float
     weight_decay: float
     epsilon: float
+
+
+Learn = Callable[[States, int, Step], None]
+"""One step of training, from a batch, a number of sweeps and the settings."""
 
 
 def initial_state(weight: Tensor, bias: Tensor, input_bias: Tensor | None = None) -> LearnerState:
@@ -100,7 +107,7 @@ class MachineLearner(Learner):
     def learn(self, data: States, hidden: States, sweeps: int, step: Step) -> tuple[States, States]:
         """Advance the chains from `hidden`, then descend mean F(data) − mean F(chains).
 
-        Returns the chains' new visible and hidden states.
+        Returns the chains' new visible and hidden states. `hidden` may be overwritten.
         """
 
 
@@ -109,6 +116,11 @@ class Backend(ABC):
 
     device: torch.device
     dtype: torch.dtype
+    team = Team()  # The processes over which learners average their gradients.
+
+    def replayed(self, learn: Learn) -> Learn:
+        """`learn`, in the form that is fastest to call many times. It must use only this back end's objects."""
+        return learn
 
     def cast(self, tensor: Tensor) -> Tensor:
         """`tensor`, without its graph, on the device and in the dtype that the back end computes in."""

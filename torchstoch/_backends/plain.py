@@ -22,7 +22,9 @@ class PlainBackend(Backend):
         self.generator = torch.Generator(self.device).manual_seed(seed)
 
     def draw(self, probabilities: Tensor, rows: Tensor | None = None) -> Tensor:
-        chances = self.cast(probabilities if rows is None else probabilities[rows])
+        if rows is not None:
+            probabilities = probabilities[rows.to(probabilities.device, non_blocking=True)]
+        chances = self.cast(probabilities)
         # A quarter of the cost of torch.bernoulli on a CPU.
         noise = torch.rand(chances.shape, generator=self.generator, device=self.device, dtype=self.dtype)
         return noise.lt_(chances)
@@ -86,7 +88,7 @@ class _Machine(Machine):
         base = self.backend.cast(base)
         bias_gap = self.down.bias - base
         log_weights = visible.new_zeros(len(visible), dtype=torch.float64)
-        for before, beta in pairwise(self.backend.cast(betas)):
+        for before, beta in pairwise(betas.to(visible, non_blocking=True)):
             field = self.up.field(visible)
             tempered = beta * field
             change = softplus(tempered) - softplus(before * field)
@@ -117,17 +119,19 @@ class _Learner(Learner):
 
     def _ascend_layer(self, inputs: Tensor, errors: Tensor, step: Step) -> Tensor:
         """Update the weights and the outputs' biases, and return the change of the weights."""
-        offset = self.state["input_offset"]
-        gradient = self.state["weight"].addmm(errors.T, inputs - offset, beta=-step.weight_decay)
-        change = self._ascend("weight", gradient, step)
-        self._ascend("bias", errors.sum(0), step)
+        offset, error_sums = self.state["input_offset"], errors.sum(0)
+        gradient = torch.mm(errors.T, inputs - offset, out=torch.empty_like(self.state["weight"]))
+        self.backend.team.average(gradient, error_sums)
+        change = self._ascend("weight", gradient.sub_(self.state["weight"], alpha=step.weight_decay), step)
+        self._ascend("bias", error_sums, step)
         self.state["bias"].addmv_(change, offset, alpha=-1)
         return change
 
 
 class _LayerLearner(_Learner, LayerLearner):
     def learn(self, inputs: Tensor, targets: Tensor, step: Step) -> None:
-        self.state["input_offset"].lerp_(inputs.mean(0), step.offset_share)
+        self.backend.team.average(input_mean := inputs.mean(0))
+        self.state["input_offset"].lerp_(input_mean, step.offset_share)
         self._ascend_layer(inputs, (targets - self.up.probabilities(inputs)) / len(inputs), step)
 
 
@@ -143,11 +147,12 @@ class _MachineLearner(_Learner, MachineLearner):
             hidden = self.backend.draw(negative)
         positive = self.up.probabilities(data)
 
-        data_mean = data.mean(0)
+        data_mean, positive_mean, chain_mean = data.mean(0), positive.mean(0), visible.mean(0)
+        self.backend.team.average(data_mean, positive_mean, chain_mean)
         self.state["input_offset"].lerp_(data_mean, step.offset_share)
-        offset = self.state["output_offset"].lerp_(positive.mean(0), step.offset_share)
+        offset = self.state["output_offset"].lerp_(positive_mean, step.offset_share)
         errors = torch.cat([(positive - offset) / len(data), (offset - negative) / len(visible)])
         change = self._ascend_layer(torch.cat([data, visible]), errors, step)
-        self._ascend("input_bias", data_mean - visible.mean(0), step)
+        self._ascend("input_bias", data_mean - chain_mean, step)
         self.state["input_bias"].addmv_(change.T, offset, alpha=-1)
         return visible, hidden

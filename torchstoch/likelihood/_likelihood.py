@@ -8,7 +8,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._backends.interface import Backend
-from .._checks import check_count
+from .._checks import check_count, memory_advice
 from .._rows import Rows
 from ..nn import DBN, RBM
 from ..serialization import describe
@@ -18,6 +18,7 @@ from ._partition import CHAINS, STEPS, estimate_log_partition, prepare, top_of
 _CHUNK_ENTRIES = 2**23
 
 
+@memory_advice("chains")
 def log_likelihood(
     model: RBM | DBN,
     data: Any,

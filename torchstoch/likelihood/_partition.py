@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._backends import select_backend
 from .._backends.interface import Backend, States
-from .._checks import check_choice, check_count, check_finite
+from .._checks import check_choice, check_count, check_finite, memory_advice
 from .._rows import Rows
 from .._seeds import derive_generator, derive_seed, resolve_seed
 from ..nn import DBN, RBM
@@ -26,6 +26,7 @@ _UNTRUSTED_STDERR = 1.0
 _MISSED_MODE = 1.0
 
 
+@memory_advice("chains")
 def log_partition(
     model: RBM | DBN,
     data: Any = None,
@@ -133,12 +134,12 @@ def estimate_log_partition(
             warnings.warn(
                 f"the model puts most of its mass in a mode far from where annealing began, so log Z is {other:.1f} "
                 f"and not {value:.1f}; look at model.sample(), and train with more weight_decay or gibbs_steps",
-                stacklevel=3,
+                stacklevel=4,
             )
             value, stderr, method = other, other_stderr, "ais"
     if stderr > _UNTRUSTED_STDERR:
         warnings.warn(
             f"log Z has a standard error of {stderr:.1f} nats and may be off by more; raise steps={steps}",
-            stacklevel=3,
+            stacklevel=4,
         )
     return Estimate(value, stderr, method)

@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 
 from .._backends import select_backend
 from .._backends.plain import softplus
-from .._checks import check_count, check_finite
+from .._checks import check_count, check_finite, memory_advice
 from ._inputs import as_probabilities, as_units
 
 INITIAL_WEIGHT_SD = 0.01
@@ -110,7 +110,8 @@ class RBM(nn.Module):
             visible: The starts, which are not changed. Grey values are drawn as probabilities.
             steps: Each sweep draws the hidden units and then the visible ones.
             generator: A private random stream; by default PyTorch's global one.
-            backend: "auto", or "numba" or "torch" to insist on one.
+            backend: "auto" is "numba" for a float32 model on a CPU, and otherwise "torch". "triton" is the tuned
+                path for CUDA, which has yet to run on a GPU.
         """
         steps = check_count("steps", steps, 0)
         visible = as_probabilities(visible, self.n_visible, self.weight, "visible")
@@ -122,6 +123,7 @@ class RBM(nn.Module):
         return engine.to_tensor(states, self.n_visible).to(self.weight.dtype).reshape(visible.shape)
 
     @torch.no_grad()
+    @memory_advice("count")
     def sample(
         self,
         count: int,

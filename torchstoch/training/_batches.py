@@ -12,8 +12,8 @@ class BatchOrder:
     A batch may straddle two epochs, so none is short. Any step can be looked up, which is what lets a run resume.
     """
 
-    def __init__(self, rows: int, batch_size: int, seed: int) -> None:
-        self.rows, self.batch_size, self.seed = rows, batch_size, seed
+    def __init__(self, rows: int, batch_size: int, seed: int, device: torch.device | str = "cpu") -> None:
+        self.rows, self.batch_size, self.seed, self.device = rows, batch_size, seed, device
         self.epoch, self.shuffle = -1, torch.empty(0)
 
     def batches(self, steps: range) -> tuple[Tensor, ...]:
@@ -24,7 +24,7 @@ class BatchOrder:
             epoch, start = divmod(position, self.rows)
             if epoch != self.epoch:
                 generator = derive_generator(self.seed, "order", epoch)
-                self.epoch, self.shuffle = epoch, torch.randperm(self.rows, generator=generator)
+                self.epoch, self.shuffle = epoch, torch.randperm(self.rows, generator=generator).to(self.device)
             pieces.append(self.shuffle[start : start + end - position])
             position += len(pieces[-1])
         return torch.cat(pieces).split(self.batch_size)

@@ -6,15 +6,17 @@ from typing import Any
 import torch
 
 from .._backends import select_backend
-from .._checks import check_count, check_finite, check_number
+from .._checks import check_count, check_finite, check_number, memory_advice
 from .._files import PathLike
 from .._rows import Rows
 from .._seeds import resolve_seed
+from .._team import Team
 from ..nn import DBN, RBM
 from ..serialization import describe
 from ._checkpoint import Checkpoint
 from ._plan import Settings
 from ._run import Callback, Record, Run
+from ._sharing import share_out
 
 # Chosen on validation rows; docs/belief-nets.md has the reasons.
 _BATCH_SIZE = 250
@@ -30,6 +32,7 @@ def _is_untied(model: RBM | DBN) -> bool:
     return not all(torch.equal(up.weight, down.weight.T) for up, down in layers)
 
 
+@memory_advice("batch_size or chains, or else the layers' sizes; a checkpoint keeps the weights so far")
 def fit(
     model: RBM | DBN,
     data: Any,
@@ -49,6 +52,7 @@ def fit(
     checkpoint: PathLike | None = None,
     progress: bool = True,
     backend: str = "auto",
+    distributed: bool = True,
 ) -> list[Record]:
     """Train `model` in place by centered persistent contrastive divergence, and leave it at the averaged weights.
 
@@ -81,6 +85,9 @@ def fit(
             starting weights is refused. After an interruption, `model` holds the checkpoint's weights.
         progress: Show a bar.
         backend: As for `RBM.gibbs`.
+        distributed: Under `torchrun`, or in any process group, share the work. Every process must then make this
+            call, with all the data or each with its own part. `batch_size` and `chains` are totals; rank 0 gives
+            the starting weights, and alone writes the checkpoint, shows the bar and calls `callback`.
 
     Returns:
         The history: for each epoch (or up to 100 of them a stage), a dict of its `stage`, `epoch`, `seconds` and
@@ -105,13 +112,17 @@ def fit(
     batch_size = check_count("batch_size", batch_size)
     rows = Rows(data, model.n_visible)
     held_out = None if validation is None else Rows(validation, model.n_visible, "validation")
-    store = None if checkpoint is None else Checkpoint(checkpoint)
+    team = Team.join(engine.device) if distributed else Team()
+    fingerprint = rows.fingerprint() if checkpoint is not None or team.size > 1 else ""
+    engine.team, count, fingerprint = share_out(team, model, rows, fingerprint)
+    rows.move_to(engine.device)
+    store = None if checkpoint is None else Checkpoint(checkpoint, team, fingerprint)
     resumed = None if store is None or store.saved is None else store.saved["identity"]
     if seed is None and resumed is not None:
         seed = resumed["seed"]
 
     is_deep = len(sizes) > 2
-    default_epochs = max(1, round(_STEPS * min(_BATCH_SIZE, batch_size, len(rows)) / len(rows)))
+    default_epochs = max(1, round(_STEPS * min(_BATCH_SIZE, batch_size, count) / count))
     skips_layers = _is_untied(model) if resumed is None else resumed["epochs"] == 0
     if epochs is None:
         epochs = 0 if skips_layers else default_epochs
@@ -127,17 +138,18 @@ def fit(
         raise ValueError(f"joint_epochs={joint_epochs} needs a DBN with at least two hidden layers; leave it out")
     noise_scale = math.sqrt(min(batch_size, _BATCH_SIZE) / _BATCH_SIZE)
     if weight_decay is None:
-        weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * math.sqrt(sizes[0] * sizes[1]) / len(rows))
+        weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * math.sqrt(sizes[0] * sizes[1]) / count)
     settings = Settings(
+        rows=count,
         epochs=epochs,
         joint_epochs=int(joint_epochs),
-        batch_size=min(batch_size, len(rows)),
+        batch_size=min(batch_size, count),
         chains=batch_size if chains is None else check_count("chains", chains),
         gibbs_steps=None if gibbs_steps is None else check_count("gibbs_steps", gibbs_steps),
         lr=_LR * noise_scale if lr is None else check_number("lr", lr, above=0),
         joint_lr=_JOINT_LR * noise_scale if joint_lr is None else check_number("joint_lr", joint_lr, above=0),
         weight_decay=check_number("weight_decay", weight_decay, at_least=0),
         eta=check_number("eta", eta, at_least=1),
-        seed=resolve_seed(seed),
+        seed=team.from_leader(lambda: resolve_seed(seed)),
     )
-    return Run(model, rows, held_out, settings, engine, store, callback, progress).train()
+    return Run(model, rows, held_out, settings, engine, store, callback, progress and team.is_leader).train()

@@ -20,6 +20,7 @@ _BLOCK_STEPS = 32
 class Settings:
     """Everything but the data and the starting weights that decides the result; see `fit`."""
 
+    rows: int
     epochs: int
     joint_epochs: int
     batch_size: int
@@ -37,7 +38,6 @@ class Schedule:
     """The steps of one stage, which count from 0."""
 
     settings: Settings
-    rows: int
     epochs: int
     lr: float
 
@@ -46,7 +46,7 @@ class Schedule:
         return self._steps_in(self.epochs)
 
     def _steps_in(self, epochs: int) -> int:
-        return -(-epochs * self.rows // self.settings.batch_size)
+        return -(-epochs * self.settings.rows // self.settings.batch_size)
 
     def step(self, index: int) -> Step:
         steps = self.steps
@@ -65,7 +65,7 @@ class Schedule:
     def next_record(self, done: int) -> tuple[int, int]:
         """The epoch and step count of the first record after `done` steps: each epoch, thinned if they are many."""
         stride = math.ceil(self.epochs / _RECORDS)
-        epoch = min(self.epochs, (done * self.settings.batch_size // self.rows // stride + 1) * stride)
+        epoch = min(self.epochs, (done * self.settings.batch_size // self.settings.rows // stride + 1) * stride)
         return epoch, self._steps_in(epoch)
 
     def block(self, done: int) -> range:

@@ -18,7 +18,7 @@ from .._seeds import derive_seed
 from ..nn import DBN, RBM
 from ..serialization import describe
 from ._batches import BatchOrder
-from ._checkpoint import Checkpoint, fingerprint
+from ._checkpoint import Checkpoint
 from ._monitor import pseudo_likelihood
 from ._plan import Schedule, Settings
 from ._stages import JointStage, LayerStage, Stage
@@ -47,10 +47,9 @@ class Run:
         self.started, plan = time.perf_counter(), self._plan()
         if self.checkpoint is None:
             return self._train_stages(plan, None)
-        self.identity = {"data": self.rows.fingerprint(), **asdict(self.settings), "start": fingerprint(self.model)}
+        self.checkpoint.begin(self.model, asdict(self.settings))
         if (saved := self.checkpoint.saved) is not None:
-            self.checkpoint.restore(self.model, self.identity)
-            self.identity, self.history = saved["identity"], saved["history"]
+            self.history = saved["history"]
             self.started -= saved["seconds"]
             plan = plan[[name for name, _, _ in plan].index(saved["stage"]) :]
         try:
@@ -74,7 +73,7 @@ class Run:
         settings = self.settings
 
         def schedule(epochs: int, lr: float) -> Schedule:
-            return Schedule(settings, len(self.rows), epochs, lr)
+            return Schedule(settings, epochs, lr)
 
         layers = range(len(describe(self.model)[1]) - 1 if settings.epochs else 0)
         joint = [("joint", None, schedule(settings.joint_epochs, settings.joint_lr))] if settings.joint_epochs else []
@@ -84,8 +83,9 @@ class Run:
         ]
 
     def _train_stage(self, name: str, stage: Stage, schedule: Schedule, saved: dict[str, Any] | None) -> None:
-        seed = derive_seed(self.settings.seed, name)
-        order = BatchOrder(len(self.rows), self.settings.batch_size, seed)
+        team, learn = self.backend.team, self.backend.replayed(stage.learn)
+        seed = derive_seed(self.settings.seed, name, team.rank)
+        order = BatchOrder(len(self.rows), team.portion(self.settings.batch_size), seed, self.rows.table.device)
         done = 0 if saved is None else saved["steps"]
         with tqdm(desc=name, total=schedule.steps, initial=done, unit="step", disable=not self.progress) as bar:
             if saved is None:
@@ -98,7 +98,7 @@ class Run:
                 block, (epoch, record_step) = schedule.block(done), schedule.next_record(done)
                 self.backend.reseed(derive_seed(seed, "block", done))
                 for index, batch in zip(block, order.batches(block), strict=True):
-                    stage.learn(self.rows.draw(self.backend, batch), schedule.sweeps(index), schedule.step(index))
+                    learn(self.rows.draw(self.backend, batch), schedule.sweeps(index), schedule.step(index))
                 stage.average()
                 done = block.stop
                 bar.update(len(block))
@@ -109,9 +109,12 @@ class Run:
                     self._score(name, stage, done)
                     self._save(name, stage, done)
 
+    def _pseudo_likelihood(self, stage: Stage, rows: Rows) -> float:
+        return self.backend.team.mean(pseudo_likelihood(stage, rows, derive_seed(self.settings.seed, "monitor")))
+
     def _score(self, name: str, stage: Stage, done: int) -> float:
         """The pseudo-likelihood. Weights that fail it reach neither the model nor the checkpoint."""
-        score = pseudo_likelihood(stage, self.rows, derive_seed(self.settings.seed, "monitor"))
+        score = self._pseudo_likelihood(stage, self.rows)
         if not (stage.is_finite() and score > _DIVERGED * len(stage.trained[0]["input_bias"])):
             setting = "joint_lr" if isinstance(stage, JointStage) else "lr"
             raise FloatingPointError(
@@ -126,18 +129,20 @@ class Run:
         stage.publish()
         record: Record = {"stage": name, "epoch": epoch, "pseudo_likelihood": score}
         if self.validation is not None:
-            seed = derive_seed(self.settings.seed, "monitor")
-            record["validation_pseudo_likelihood"] = pseudo_likelihood(stage, self.validation, seed)
+            record["validation_pseudo_likelihood"] = self._pseudo_likelihood(stage, self.validation)
+        self.history.append(self.backend.team.from_leader(lambda: self._complete(record)))
+        return score
+
+    def _complete(self, record: Record) -> Record:
         record["seconds"] = time.perf_counter() - self.started
         extra = None if self.callback is None else self.callback(dict(record))
-        if isinstance(extra, Mapping):
-            record |= {str(key): float(value) for key, value in extra.items()}
-        self.history.append(record)
-        return score
+        return (
+            record | {str(key): float(value) for key, value in extra.items()} if isinstance(extra, Mapping) else record
+        )
 
     def _save(self, name: str, stage: Stage, done: int) -> None:
         if self.checkpoint is not None:
             stage.publish()
             position = {"stage": name, "steps": done, "seconds": time.perf_counter() - self.started}
-            training = {"identity": self.identity, "history": self.history, "state": stage.state_dict()}
+            training = {"history": self.history, "state": stage.state_dict()}
             self.checkpoint.write(self.model, training | position)

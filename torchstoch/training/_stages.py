@@ -52,7 +52,8 @@ class Stage(ABC):
     def start(self, rows: Rows) -> None:
         """Begin at the model's weights, with chains that start at the data."""
         self._build([initial_state(**parameters) for parameters in self.trained])
-        self.chains = self.machine.sample(self.lift(rows.draw(self.backend, rows.spread(self.settings.chains))))
+        starts = rows.spread(self.backend.team.portion(self.settings.chains))
+        self.chains = self.machine.sample(self.lift(rows.draw(self.backend, starts)))
         self.averages = [
             {name: self.backend.cast(value).clone() for name, value in parameters.items()}
             for parameters in self.trained
@@ -86,6 +87,7 @@ class Stage(ABC):
                 parameter.copy_(averages[name])
 
     def state_dict(self) -> dict[str, Any]:
+        chains = self.backend.to_tensor(self.chains, len(self.trained[0]["bias"])).bool().cpu()
         return {
             "learners": [
                 {name: learner.read(name).to("cpu", copy=True) for name in names}
@@ -93,7 +95,7 @@ class Stage(ABC):
             ],
             "averages": [{name: value.cpu() for name, value in averages.items()} for averages in self.averages],
             "averaged_blocks": self.averaged_blocks,
-            "chains": self.backend.to_tensor(self.chains, len(self.trained[0]["bias"])).bool().cpu(),
+            "chains": torch.cat(self.backend.team.gather(chains)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -102,7 +104,7 @@ class Stage(ABC):
             {name: self.backend.cast(value) for name, value in averages.items()} for averages in state["averages"]
         ]
         self.averaged_blocks = state["averaged_blocks"]
-        self.chains = self.backend.draw(state["chains"])
+        self.chains = self.backend.draw(state["chains"].chunk(self.backend.team.size)[self.backend.team.rank])
 
 
 class LayerStage(Stage):
@@ -131,7 +133,9 @@ class LayerStage(Stage):
         on = backend.cast(torch.zeros_like(machine["input_bias"]))
         for part in rows.chunks(_BIAS_ROWS):
             on += backend.to_tensor(self.lift(rows.draw(backend, part)), len(on)).sum(0)
-        machine["input_bias"].copy_(torch.logit((on + 0.5) / (min(len(rows), _BIAS_ROWS) + 1)))
+        seen = min(len(rows), _BIAS_ROWS)
+        backend.team.average(rates := (on + 0.5) / (seen + 1))
+        machine["input_bias"].copy_(rates.logit())
         machine["bias"].fill_(_HIDDEN_BIAS)
 
     def learn(self, data: States, sweeps: int, step: Step) -> None:

@@ -45,10 +45,10 @@ class NumbaBackend(Backend):
         return _Machine(self.stream, weight, hidden_bias, visible_bias)
 
     def layer_learner(self, state: LearnerState) -> LayerLearner:
-        return NumbaLayerLearner(self.stream, state)
+        return NumbaLayerLearner(self.stream, self.team, state)
 
     def machine_learner(self, state: LearnerState) -> MachineLearner:
-        return NumbaMachineLearner(self.stream, state)
+        return NumbaMachineLearner(self.stream, self.team, state)
 
 
 class _Layer(Layer):

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._team import Team
 from ..interface import LayerLearner, Learner, LearnerState, MachineLearner, Step
 from . import learning, sampling
 from .lanes import WIDTH
@@ -14,8 +15,8 @@ from .sparse import NEVER_ON, Floats, Words
 
 
 class _Learner(Learner):
-    def __init__(self, stream: Stream, state: LearnerState) -> None:
-        self.stream = stream
+    def __init__(self, stream: Stream, team: Team, state: LearnerState) -> None:
+        self.stream, self.team = stream, team
         self.shapes = {name: value.shape for name, value in state.items()}
         self.arrays = {
             name: to_panels(value) if value.ndim == 2 else to_vector(value, NEVER_ON * name.endswith("bias"))
@@ -25,6 +26,7 @@ class _Learner(Learner):
         self.error_sums, self.input_gap = zeros(self.output_tiles * WIDTH), zeros(self.input_tiles * WIDTH)
         self.output_shifts = zeros(self.input_tiles, self.output_tiles * WIDTH)
         self.input_shifts = zeros(self.output_tiles, self.input_tiles * WIDTH)
+        self.products = zeros(self.output_tiles * (team.size > 1), self.arrays["weight"].shape[1])
         self.phase_rows = (0, 0)
         self._round_weights(quantum_for(float(self.read("weight").abs().max())))
 
@@ -57,8 +59,12 @@ class _Learner(Learner):
         """Update the weights and the outputs' biases from `self.errors`."""
         arrays = self.arrays
         learning.input_statistics(inputs, data_rows, arrays["input_offset"], step.offset_share, self.input_gap)
+        if self.team.size > 1:
+            learning.sum_products(inputs, self.errors, self.products)
+            shared = (self.products, self.error_sums, self.input_gap, arrays["input_offset"])
+            self.team.average(*map(torch.from_numpy, shared))
         largest_weight = learning.update_weights(
-            *(inputs, self.errors, self.error_sums, arrays["input_offset"], arrays["output_offset"]),
+            *(inputs, self.errors, self.products, self.error_sums, arrays["input_offset"], arrays["output_offset"]),
             *(arrays["weight"], arrays["weight_square"], self.rounded, self.mirror),
             *(self.output_shifts, self.input_shifts),
             *(self.quantum, step.rate, step.square_share, step.weight_decay, step.epsilon),
@@ -91,8 +97,12 @@ class NumbaMachineLearner(_Learner, MachineLearner):
             *(hidden, visible, self.negative, 2 * sweeps, *self.stream.take(2 * sweeps)),
         )
         self._up(data, self.positive)
-        offset = self.arrays["output_offset"]
-        learning.contrast_errors(self.positive, self.negative, offset, step.offset_share, self.errors, self.error_sums)
+        offset, share = self.arrays["output_offset"], step.offset_share
+        if self.team.size > 1:  # Errors can be averaged only if all are centered on the same offsets.
+            self.team.average(mean := torch.from_numpy(self.positive).view(-1, len(data), WIDTH).mean(1).flatten())
+            torch.from_numpy(offset).lerp_(mean, share)
+            share = 0.0
+        learning.contrast_errors(self.positive, self.negative, offset, share, self.errors, self.error_sums)
         self._ascend_layer(inputs, len(data), step)
         self._ascend_bias("input_bias", self.input_gap, self.input_shifts, step)
         return visible, hidden

@@ -124,10 +124,22 @@ def _list_rows_by_unit(inputs: Words, first_tile: int, last_tile: int) -> Lists:
 
 
 @threaded
+def sum_products(threads: int, inputs: Words, errors: Floats, products: Floats) -> None:
+    """Write inputsᵀ errors, for many processes to average before `update_weights`."""
+    for input_tile in prange(inputs.shape[1]):
+        first = np.int64(input_tile)
+        lists = _list_rows_by_unit(inputs, first, first + 1)
+        for tile in range(len(errors)):
+            for lane in range(WIDTH):
+                store(products, (tile, (first * WIDTH + lane) * WIDTH), sum_rows(errors, tile, lists, lane))
+
+
+@threaded
 def update_weights(
     threads: int,
     inputs: Words,
     errors: Floats,
+    products: Floats,
     error_sums: Floats,
     input_offset: Floats,
     output_offset: Floats,
@@ -145,6 +157,7 @@ def update_weights(
 ) -> float:
     """Step along (inputs − input_offset)ᵀ errors, and return the size of the largest new weight.
 
+    Unless `products` is empty, it holds inputsᵀ errors already.
     `rounded` and, unless it is empty, its transpose `mirror` receive the new weights in units of `quantum`.
     The shifts receive the change of the weights times each layer's offsets, one partial sum a tile.
     """
@@ -168,7 +181,8 @@ def update_weights(
                 prefetch(squares, ahead)
                 claim(rounded, ahead)
                 weight, square = load(weights, at), load(squares, at)
-                uncentered = sum_rows(errors, tile, lists, unit - first_input * WIDTH)
+                listed = unit - first_input * WIDTH
+                uncentered = load(products, at) if len(products) else sum_rows(errors, tile, lists, listed)
                 gradient = uncentered - input_offset[unit] * error_sum - weight_decay * weight
                 square = square * (1 - square_share) + square_share * (gradient * gradient + epsilon**2)
                 change = rate * gradient / sqrt(square)

@@ -1,0 +1,128 @@
+"""The Triton path beside a plain PyTorch loop of the same algorithm, and what rounding the weights costs.
+
+The parts "steps" and "time" need a GPU. "rounding" runs on a CPU too.
+"""
+
+import copy
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from report import chosen_parts, median_seconds, print_table, seconds
+from torch import Tensor
+
+from torchstoch import datasets
+from torchstoch._backends import select_backend
+from torchstoch._backends.interface import Step, initial_state
+from torchstoch.likelihood import log_likelihood
+from torchstoch.nn import RBM
+from torchstoch.training import fit
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+SWEEPS = 10
+STEP = Step(rate=1e-3, square_share=1e-3, offset_share=0.1, weight_decay=1e-4, epsilon=3e-3)
+PUBLISHED = -86.34
+
+
+def finished(work: Callable[[], object], times: int = 1) -> Callable[[], None]:
+    def run() -> None:
+        for _ in range(times):
+            work()
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+
+    return run
+
+
+def pcd_step(backend: str, visible: int, hidden: int, batch: int, compiled: bool = False) -> Callable[[], None]:
+    """One step as `fit` takes it: draw a batch, sweep the chains, update."""
+    rbm, data = RBM(visible, hidden, device=DEVICE), torch.rand(4 * batch, visible, device=DEVICE) / 4
+    engine, rows = select_backend(backend, rbm.weight), torch.randperm(len(data), device=DEVICE)[:batch]
+    learner = engine.machine_learner(initial_state(rbm.weight, rbm.hidden_bias, rbm.visible_bias))
+    chains = learner.sample(engine.draw(data, rows))
+
+    def learn(bits: Tensor, sweeps: int, step: Step) -> None:
+        if (moved := learner.learn(bits, chains, sweeps, step)[1]) is not chains:
+            chains.copy_(moved)
+
+    if compiled:  # Without fixed addresses, a step that changes its state in place would get no graph.
+        for tensor in [chains, *learner.state.values(), learner.up.weight, learner.down.weight]:
+            torch._dynamo.mark_static_address(tensor)
+        for layer in (learner.up, learner.down):
+            layer.field = lambda inputs, layer=layer: torch.addmm(layer.bias, inputs, layer.weight.T)
+    run = torch.compile(learn, mode="reduce-overhead") if compiled else engine.replayed(learn)
+    return lambda: run(engine.draw(data, rows), SWEEPS, STEP)
+
+
+def step_row(visible: int, hidden: int, batch: int, times: int) -> list[str]:
+    torch.set_float32_matmul_precision("high")  # TF32.
+    half = torch.randn(4096, 4096, device=DEVICE, dtype=torch.bfloat16)
+    contenders = {
+        "plain": pcd_step("torch", visible, hidden, batch),
+        "compiled": pcd_step("torch", visible, hidden, batch, compiled=True),
+        "triton": pcd_step("triton", visible, hidden, batch),
+        "product": lambda: half @ half,
+    }
+    measured = median_seconds({name: finished(work, times) for name, work in contenders.items()}, rounds=5)
+    torch.set_float32_matmul_precision("highest")
+    plain, compiled, ours, product = (time / times for time in measured.values())
+    share = (2 * SWEEPS + 3) * visible * hidden * batch / ours / (len(half) ** 3 / product)
+    cells = [f"{time * 1e6:,.0f} ({plain / time:.1f}x)" for time in (plain, compiled, ours)]
+    return [f"{visible} x {hidden}, batch {batch}", *cells, f"{share:.0%}"]
+
+
+def trained(images: Tensor, **settings: object) -> tuple[RBM, float]:
+    torch.manual_seed(0)
+    rbm = RBM(784, 500, device=DEVICE)
+    return rbm, seconds(finished(partial(fit, rbm, images, seed=0, progress=False, **settings)))
+
+
+def time_rows(images: Tensor, test: Tensor) -> Iterator[list[str]]:
+    """The shortest of several schedules that passes the published figure on validation digits, compiled before."""
+    validation = datasets.binarize(images[-5000:], seed=0)
+    score = partial(log_likelihood, seed=0, progress=False, chains=1024, steps=5000, backend="torch")
+    for backend in ("torch", "triton"):
+        trained(images, epochs=1, backend=backend)
+        for epochs in (10, 14, 20, 28, 40):
+            if score(trained(images[:-5000], epochs=epochs, backend=backend)[0], validation).value > PUBLISHED:
+                break
+        rbm, time = trained(images, epochs=epochs, backend=backend)
+        yield [backend, str(epochs), f"{time:.2f}", str(score(rbm, test))]
+
+
+def rounding_rows(images: Tensor, test: Tensor) -> Iterator[list[str]]:
+    """log P(v) changes by −ΔF(v) − log E[exp(−ΔF)], where the mean is over samples of the unrounded model."""
+    rbm = trained(images)[0].requires_grad_(False)
+    samples, rbm = rbm.gibbs(test, 1000), rbm.double()
+    for dtype in (torch.float16, torch.bfloat16):
+        rounded = copy.deepcopy(rbm)
+        rounded.weight.copy_(rbm.weight.to(dtype))
+        on_test, on_samples = (rbm.free_energy(rows) - rounded.free_energy(rows) for rows in (test, samples))
+        changes = (on_test - on_samples.exp().mean().log()).tolist()
+        stderr = (on_test.var() / len(test) + on_samples.var() / len(samples)).sqrt()
+        yield [str(dtype), f"{statistics.fmean(changes):.5f} ± {stderr:.5f}", f"{statistics.stdev(changes):.4f}"]
+
+
+def main() -> None:
+    parts = chosen_parts(__doc__, ["steps", "time", "rounding"], ["torch", "triton"])
+    if DEVICE.type == "cuda":
+        print(torch.cuda.get_device_name())
+    elif parts != ["rounding"]:
+        sys.exit("error: PyTorch finds no CUDA GPU; without one, only --parts rounding runs")
+    images, test = datasets.mnist(train=True)[0].to(DEVICE), datasets.binarize(datasets.mnist(train=False)[0], seed=0)
+    if "steps" in parts:
+        header = ["Size", "Plain", 'torch.compile(mode="reduce-overhead")', "Triton", "Share of the bf16 matrix rate"]
+        rows = (step_row(*case) for case in [(784, 500, 100, 300), (4096, 4096, 4096, 10)])
+        print_table("Microseconds for a step of PCD-10", header, rows)
+    if "time" in parts:
+        header = ["Back end", "Epochs", "Seconds", "Test log-likelihood"]
+        print_table(f"Time to {PUBLISHED} nats", header, time_rows(images, test))
+    if "rounding" in parts:
+        header = ["Weights rounded to", "Change of the test log-likelihood", "Spread over digits"]
+        print_table("Rounding the weights of the default RBM, in nats", header, rounding_rows(images, test))
+
+
+if __name__ == "__main__":
+    main()

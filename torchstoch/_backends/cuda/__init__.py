@@ -1,0 +1,1 @@
+"""The back end for CUDA GPUs: Triton kernels, replayed as CUDA graphs."""

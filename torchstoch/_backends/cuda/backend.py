@@ -1,0 +1,70 @@
+"""The Triton back end."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..interface import Backend, Layer, LayerLearner, Learn, LearnerState, Machine, MachineLearner, Step
+from . import sampling
+from .launching import Launcher, Replayer, grid, tiling
+from .layers import STATES, TritonLayer, TritonMachine
+from .learners import DeviceStep, TritonLayerLearner, TritonMachineLearner
+
+
+class TritonBackend(Backend):
+    dtype = torch.float32
+
+    def __init__(self, device: torch.device, generator: torch.Generator | None) -> None:
+        self.device, self.launch = device, Launcher(device, generator)
+
+    def _ready(self, *tensors: Tensor) -> list[Tensor]:
+        return [self.cast(tensor).contiguous() for tensor in tensors]
+
+    def reseed(self, seed: int) -> None:
+        self.launch.reseed(seed)
+
+    def draw(self, probabilities: Tensor, rows: Tensor | None = None) -> Tensor:
+        if rows is not None:
+            rows = rows.to(probabilities.device, torch.int64, non_blocking=True).contiguous()
+            in_place = probabilities.device == self.device and probabilities.dtype == self.dtype
+            if not (in_place and probabilities.is_contiguous()):
+                probabilities, rows = probabilities[rows], None
+        shape = len(probabilities if rows is None else rows), probabilities.shape[1]
+        states, tiles = torch.empty(shape, dtype=STATES, device=self.device), tiling(*shape)
+        del tiles["DEPTH"]
+        arguments = (*self._ready(probabilities), rows, states, *self.launch.take_tick(), *shape)
+        self.launch(sampling.draw, grid(*shape, tiles), *arguments, **tiles)
+        return states
+
+    def repeat(self, states: Tensor, times: int) -> Tensor:
+        return states.repeat_interleave(times, 0)
+
+    def to_tensor(self, states: Tensor, units: int) -> Tensor:
+        return states.to(self.dtype)
+
+    def layer(self, weight: Tensor, bias: Tensor) -> Layer:
+        return TritonLayer(self.launch, *self._ready(weight, bias))  # type: ignore[arg-type]
+
+    def machine(self, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor) -> Machine:
+        return TritonMachine(self.launch, *self._ready(weight, hidden_bias, visible_bias))
+
+    def layer_learner(self, state: LearnerState) -> LayerLearner:
+        return TritonLayerLearner(self.launch, self.team, state)
+
+    def machine_learner(self, state: LearnerState) -> MachineLearner:
+        return TritonMachineLearner(self.launch, self.team, state)
+
+    def replayed(self, learn: Learn) -> Learn:
+        if self.team.size > 1:  # Not every process group's all-reduce can be captured.
+            return learn
+        replay, device_step = Replayer(self.launch), DeviceStep(self.launch)
+        fixed: dict[Any, Tensor] = {}
+
+        def learn_by_graph(data: Tensor, sweeps: int, step: Step) -> None:
+            batch = fixed.setdefault(data.shape, data).copy_(data)
+            device_step.write(step)
+            replay((data.shape, sweeps), partial(learn, batch, sweeps, device_step))  # type: ignore[arg-type]
+
+        return learn_by_graph
