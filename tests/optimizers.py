@@ -5,6 +5,7 @@ from torch import nn
 
 from torchstoch.optim import (
     SAGA,
+    SGLD,
     SVRG,
     AutoSGD,
     DecayingSGD,
@@ -21,6 +22,7 @@ RULES = {
     "SVRG": lambda params: SVRG(params, 0.1, weight_decay=0.01),
     "SAGA": lambda params: SAGA(params, 0.1, PARTS, weight_decay=0.01),
     "AutoSGD": AutoSGD,
+    "SGLD": lambda params: SGLD(params, 0.1, 10_000, weight_decay=0.01, seed=0),
 }
 WRAPPERS = {
     "Polyak(Adam)": lambda params: PolyakAveraging(torch.optim.Adam(params, 0.05), eta=2, start=1),

@@ -7,10 +7,12 @@ from ._saga import SAGA
 from ._scheduler import InversePowerLR
 from ._search import search_step_size
 from ._sgd import DecayingSGD, Pegasos
+from ._sgld import SGLD
 from ._svrg import SVRG
 
 __all__ = [
     "SAGA",
+    "SGLD",
     "SVRG",
     "AutoSGD",
     "DecayingSGD",

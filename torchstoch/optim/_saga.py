@@ -1,14 +1,12 @@
 """SAGA."""
 
-import math
-import os
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._checks import check_count
+from .._checks import check_count, device_memory
 from ._base import Group, Rule
 from ._tensors import dense_gradient, wide_dtype, wide_zeros
 
@@ -56,7 +54,7 @@ class SAGA(Rule):
         trained = [parameter for parameter in self._parameters() if parameter.requires_grad]
         for device in {parameter.device for parameter in trained}:
             shards = [getattr(each, "_local_tensor", each) for each in trained if each.device == device]
-            size, limit = self.defaults["size"], self.defaults["max_bytes"] or _memory(device) / 2
+            size, limit = self.defaults["size"], self.defaults["max_bytes"] or device_memory(device) / 2
             if (needed := size * sum(shard.nbytes for shard in shards)) > limit:
                 raise ValueError(
                     f"size={size} needs a table of {needed / 1e6:,.0f} MB on {device}, above the limit of "
@@ -97,9 +95,3 @@ class SAGA(Rule):
             mean.add_(change, alpha=1 / len(table))
         else:  # Rounding errors in a running mean never fade, and would shift the point of convergence.
             mean.copy_(table.mean(0, dtype=wide_dtype(table)))
-
-
-def _memory(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf

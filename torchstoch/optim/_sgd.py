@@ -111,7 +111,9 @@ class Pegasos(_CountingRule):
         for count, parameters in by_count.items():
             _descend(parameters, lr / (decay * count), decay)
         if group["project"] and lr and by_count:
-            trained = [parameter for parameter in group["params"] if parameter.requires_grad]
+            trained = [
+                parameter for parameter in group["params"] if parameter.requires_grad or parameter.grad is not None
+            ]
             shrink = (decay * squared_norm(trained)).rsqrt().clamp(max=1)
             for parameter in trained:
                 parameter.mul_(shrink.to(parameter.device))

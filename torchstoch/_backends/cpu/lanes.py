@@ -143,6 +143,17 @@ def to_exponent(_: Any, x: Any) -> Any:
     return _elementwise(emit, lanes_type, x)
 
 
+@intrinsic
+def exponent(_: Any, x: Any) -> Any:
+    """The whole number n with 2ⁿ ≤ x < 2ⁿ⁺¹, for positive x."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        field = builder.lshr(builder.bitcast(x, INTEGERS), INTEGERS([23] * WIDTH))
+        return builder.sitofp(builder.sub(field, INTEGERS([127] * WIDTH)), FLOATS)
+
+    return _elementwise(emit, lanes_type, x)
+
+
 def _fold(combine: Callable[..., Any]) -> Any:
     """A reduction by halves: its order is fixed, so its rounding is too."""
 

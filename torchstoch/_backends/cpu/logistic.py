@@ -3,7 +3,7 @@
 import math
 
 from .compiler import inline
-from .lanes import Lanes, absolute, product, to_exponent, total, where_less
+from .lanes import Lanes, absolute, exponent, product, to_exponent, total, where_less
 
 # Past this field a unit is taken as certain. That is off by 1e-13, and keeps slow subnormal floats away.
 _SATURATION = 30.0
@@ -21,6 +21,16 @@ def _decay(field: Lanes) -> Lanes:
     x = (power - (rounded - _ROUNDER)) * _LOG_2
     series = 1 + x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
     return where_less(_SATURATION, size, 0, series * to_exponent(rounded))
+
+
+@inline
+def log(x: Lanes) -> Lanes:
+    """The natural logarithm of positive numbers, to within float32's rounding, by the series of atanh."""
+    power = exponent(x * math.sqrt(2))
+    near_one = x * to_exponent(_ROUNDER - power)
+    ratio = (near_one - 1) / (near_one + 1)
+    square = ratio * ratio
+    return power * _LOG_2 + ratio * (2 + square * (2 / 3 + square * (2 / 5 + square * (2 / 7 + square * (2 / 9)))))
 
 
 @inline

@@ -1,0 +1,22 @@
+import numpy as np
+
+
+def test_tuned_steps_are_best(run_recipe):
+    metrics = run_recipe("metropolis-mixture", "--draws", "500", pictures=["mixture"])
+    assert metrics["tuned"]["ess"] > 5 * max(metrics[name]["ess"] for name in ("too narrow", "too wide"))
+
+
+def test_the_error_bars_cover_the_truth_and_the_optimizers_answer(run_recipe):
+    metrics = run_recipe("bayesian-regression", pictures=["regression", "trace"])
+    for name in ("truth", "optimizer"):
+        assert (
+            np.abs(np.subtract(metrics[name], metrics["posterior_mean"])) < 5 * np.array(metrics["posterior_sd"])
+        ).all()
+
+
+def test_cooling_about_right_ends_highest(run_recipe):
+    metrics = run_recipe("annealing", pictures=["annealing"])
+    assert (
+        max(("too fast", "about right", "too slow"), key=lambda name: metrics[name]["last_mean_height"])
+        == "about right"
+    )

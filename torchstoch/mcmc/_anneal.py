@@ -1,0 +1,139 @@
+"""Simulated annealing."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .._checks import check_choice, check_count, check_number, memory_advice
+from .._seeds import private_stream, resolve_seed
+from ._flip import SingleFlip, default_kernel, quadratic_of
+from ._kernel import Kernel, State, check_kernel
+from ._positions import Position, apply, checked_copy, choose, first, parts
+from ._quadratic import Quadratic
+from ._target import LogProb
+from ._warnings import warn_of_faults
+
+_TRIALS = 10
+_CONTINUOUS_RANGE = 1e-6
+_FLIPS_BETWEEN_UPDATES = 2**25
+
+
+@dataclass(frozen=True)
+class Annealed:
+    """The best point that any chain saw, and its `log_prob`, with no Jacobian.
+
+    Attributes:
+        chain_best: The best point of each chain.
+        chain_log_prob: Their values. If few chains reach the best, cool more slowly.
+        temperatures: That of each step.
+        history: The mean of `log_prob` over the chains after each step.
+    """
+
+    best: Position = field(repr=False)
+    log_prob: float
+    chain_best: Position = field(repr=False)
+    chain_log_prob: Tensor = field(repr=False)
+    temperatures: Tensor = field(repr=False)
+    history: Tensor = field(repr=False)
+
+
+@torch.no_grad()
+@memory_advice("the number of chains")
+def anneal(
+    log_prob: LogProb,
+    initial: Position,
+    *,
+    steps: int = 5000,
+    kernel: Kernel | None = None,
+    cooling: str = "geometric",
+    temperatures: tuple[float, float] | None = None,
+    constraints: Any = None,
+    seed: int | None = None,
+    progress: bool = True,
+) -> Annealed:
+    """Maximise `log_prob` by sampling exp(log_prob / T) while T falls. Other arguments are as for `sample`.
+
+    Args:
+        steps: The number of temperatures. For a `Quadratic`, each is a sweep over all variables.
+        kernel: It tunes itself throughout.
+        cooling: "geometric" falls by a constant factor. "logarithmic" is T₁ log 2 / log(k + 1), which in the limit
+            finds the global maximum if T₁ is high enough, but stays warm for any run that you can afford.
+        temperatures: The first and the last. By default they come from the changes that trial moves make.
+
+    Example:
+        >>> result = anneal(lambda x: -(x - 3).abs().sum(1), torch.randn(8, 2), steps=500, seed=0)
+        >>> result.best.round(decimals=2)
+        tensor([3., 3.])
+    """
+    steps = check_count("steps", steps)
+    check_choice("cooling", cooling, ("geometric", "logarithmic"))
+    kernel = default_kernel(log_prob, initial) if kernel is None else check_kernel(kernel)
+    device = first(checked_copy(initial)).device
+    with (
+        private_stream(resolve_seed(seed), device),
+        tqdm(desc="annealing", total=steps, delay=1, leave=False, disable=not progress) as bar,
+    ):
+        # A warm-up that outlasts the run keeps the kernel tuning at its full rate.
+        state = kernel.init(log_prob, initial, warmup=2 * steps, constraints=constraints)
+        model = quadratic_of(state) if type(kernel) is SingleFlip else None
+        if temperatures is None:
+            temperatures = _measure_temperatures(kernel, state) if model is None else model._couplings.temperatures()
+        schedule = _schedule(temperatures, steps, cooling)
+        if model is not None and device.type == "cpu":
+            points, history = _cool_compiled(model, state, schedule, bar)
+            values = model(points)
+        else:
+            points, values, history = _cool(kernel, state, schedule, bar)
+    warn_of_faults(state.target.faults, stacklevel=5)
+    winner = int(values.argmax())
+    return Annealed(apply(lambda each: each[winner], points), float(values[winner]), points, values, schedule, history)
+
+
+def _measure_temperatures(kernel: Kernel, state: State) -> tuple[float, float]:
+    """Start where a typical move is often taken. End where even a small one is not."""
+    trials = [kernel.step(replace(state, beta=1e-30, warmup=0))[0].log_prob for _ in range(_TRIALS)]
+    sizes = (torch.stack(trials) - state.log_prob).abs().flatten().sort().values
+    changes = sizes[sizes > 0].tolist() or [1.0]
+    typical = changes[len(changes) // 2]
+    is_continuous = any(
+        (each != each.round()).any()
+        for each in parts(kernel.step(state)[0].position).values()
+        if each.is_floating_point()
+    )
+    return typical, typical * _CONTINUOUS_RANGE if is_continuous else changes[len(changes) // 20] / 20
+
+
+def _schedule(temperatures: Any, steps: int, cooling: str) -> Tensor:
+    if not isinstance(temperatures, tuple | list) or len(temperatures) != 2:
+        raise ValueError(f"temperatures must be a pair, the first and the last, got {temperatures!r}")
+    last = check_number("the last of temperatures", temperatures[1], above=0)
+    start = check_number("the first of temperatures", temperatures[0], at_least=last)
+    if cooling == "logarithmic":
+        return start * math.log(2) / torch.arange(2, steps + 2, dtype=torch.float64, device="cpu").log()
+    return torch.logspace(math.log10(start), math.log10(last), steps, dtype=torch.float64, device="cpu")
+
+
+def _cool(kernel: Kernel, state: State, schedule: Tensor, bar: Any) -> tuple[Position, Tensor, Tensor]:
+    points, values, history = state.position, state.log_prob, state.log_prob.new_empty(len(schedule))
+    for index, temperature in enumerate(schedule.tolist()):
+        # A cached gradient is of the last temperature.
+        state, _ = kernel.step(
+            replace(state, beta=1 / temperature, cache={} if "gradient" in state.cache else state.cache)
+        )
+        points, values = choose(state.log_prob > values, state.position, points), values.maximum(state.log_prob)
+        history[index] = state.log_prob.mean()
+        bar.update()
+    return points, values, history
+
+
+def _cool_compiled(model: Quadratic, state: State, schedule: Tensor, bar: Any) -> tuple[Tensor, Tensor]:
+    spins = model._to_spins(state.position)
+    best, history = spins.clone(), []
+    for piece in schedule.split(max(1, _FLIPS_BETWEEN_UPDATES // spins.numel())):
+        history.append(model._couplings.cool(spins, best, piece))
+        bar.update(len(piece))
+    return model._from_spins(best, state.position), torch.cat(history)

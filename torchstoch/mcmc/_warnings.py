@@ -1,0 +1,50 @@
+"""What a run warns of, each with its remedy."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from ._positions import apply, name_chains
+from ._target import Faults
+
+MOST_RHAT = 1.05
+_COARSEST_STEP = 0.1  # Nats between neighbouring values of the log-density.
+
+
+def warn_of_faults(faults: Faults, stacklevel: int) -> None:
+    if count := int(faults.count):
+        warnings.warn(
+            f"log_prob or its gradient was NaN or infinite at {count} proposed points, which were rejected, such as "
+            f"{apply(lambda value: value[0], faults.point)}; fix it there, or declare its bounds in constraints=",
+            stacklevel=stacklevel,
+        )
+
+
+def warn_of_resolution(log_prob: Tensor, stacklevel: int) -> None:
+    size = float(log_prob.abs().median())
+    if (step := size * torch.finfo(log_prob.dtype).eps) > _COARSEST_STEP:
+        warnings.warn(
+            f"log_prob is about {size:.0e}, where {log_prob.dtype} has a resolution of {step:.1f} nats, too coarse "
+            "for the accept test; use float64 for the state and the data, or leave out constant terms",
+            stacklevel=stacklevel,
+        )
+
+
+def mixing_problems(rhat: Tensor, labels: list[str], stuck: Tensor, divergences: int, steps: int) -> list[str]:
+    problems = []
+    if stuck.any():
+        problems.append(
+            f"{name_chains(stuck)} never moved, so no error can be estimated; use more warmup or smaller steps"
+        )
+    elif (worst := rhat.nan_to_num(1).max(0)).values > MOST_RHAT:
+        problems.append(
+            f"the chains have not mixed: R-hat is {worst.values:.2f} for {labels[worst.indices]}; use more warmup and "
+            "draws, HMC if there is a gradient, or ParallelTempering if there are several modes"
+        )
+    if divergences > steps / 1000:
+        problems.append(
+            f"{divergences} of {steps} trajectories diverged, so part of the target may be missed; "
+            "raise target_acceptance, declare bounds in constraints=, or use a non-centered form"
+        )
+    return problems
