@@ -1,0 +1,73 @@
+"""Train an SVM by Pegasos, with and without averaging, and by the default steps; plot each against time."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from torchstoch import cli, datasets, linear, plots
+
+
+def load(path: Path | None, device: Any) -> tuple[Any, Any, Any, Any]:
+    """Training rows and labels, then held-out ones."""
+    if path is None:
+        (train, labels), (test, test_labels) = datasets.mnist(train=True), datasets.mnist(train=False)
+        return train.to(device), labels.numpy() % 2, test.to(device), test_labels.numpy() % 2
+    try:
+        from sklearn.datasets import load_svmlight_file
+    except ImportError:
+        raise ValueError("--data needs scikit-learn's reader; install torchstoch[sklearn]") from None
+    try:
+        table, labels = load_svmlight_file(path, dtype=np.float32)
+    except ValueError as error:
+        raise ValueError(
+            f"{path} is not LIBSVM text, with lines like '1 3:0.5 8:2' in UTF-8 with no byte-order mark: {error}"
+        ) from None
+    if len(labels) < 5:
+        raise ValueError(f"{path} has {len(labels)} examples, too few to hold a fifth out")
+    held, kept = np.split(np.random.default_rng(0).permutation(len(labels)), [len(labels) // 5])
+    return table[kept], labels[kept], table[held], labels[held]
+
+
+def main() -> None:
+    started = time.perf_counter()
+    parser = cli.parser("pegasos", __doc__)
+    parser.add_argument("--data", type=Path, help="a LIBSVM file, fitted on the CPU; otherwise MNIST, even against odd")
+    parser.add_argument("--l2", type=float, default=1e-4, help="the penalty λ")
+    parser.add_argument("--epochs", type=cli.count(1), default=20, help="passes over the data")
+    arguments = parser.parse_args()
+    train, labels, test, test_labels = load(arguments.data, arguments.device)
+    methods = {
+        "Pegasos": linear.SGD.pegasos(arguments.l2, eta=None),
+        "Pegasos, averaged": linear.SGD.pegasos(arguments.l2),
+        "default steps, averaged": linear.SGD(),
+    }
+
+    figure, metrics = Figure((11, 4.5), layout="constrained"), {}
+    objectives, errors = figure.subplots(1, 2)
+    for name, method in methods.items():
+        settings: dict[str, Any] = {"l2": arguments.l2, "bias": False, "method": method, "seed": arguments.seed}
+        linear.svm(train, labels, epochs=1, **settings)  # So that the clock leaves out compilation.
+        wrong: list[float] = []
+
+        def measure(solution: linear.Solution, wrong: list[float] = wrong) -> None:
+            wrong.append(float((solution.predict(test) != test_labels).mean()))
+
+        solution = linear.svm(train, labels, epochs=arguments.epochs, callback=measure, **settings)
+        times = [record["seconds"] for record in solution.history]
+        objectives.semilogy(times, [record["objective"] for record in solution.history], ".-", label=name)
+        errors.plot(times, 100 * np.array(wrong), ".-")
+        metrics[name] = {"objective": solution.objective, "test_error": wrong[-1], "seconds": times[-1]}
+        print(f"{name:<26}objective {solution.objective:.4f}, held-out error {wrong[-1]:.2%}, {times[-1]:.2f} s")
+    objectives.set(xlabel="seconds", ylabel="objective", title="Each point is an epoch")
+    errors.set(xlabel="seconds", ylabel="held-out error (%)")
+    objectives.legend()
+    plots.save(figure, arguments.out / "pegasos.png")
+    cli.write_metrics(arguments.out, {"seconds": time.perf_counter() - started, **metrics})
+    print(f"The picture is in {arguments.out}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

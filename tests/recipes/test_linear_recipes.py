@@ -1,0 +1,43 @@
+import codecs
+
+import pytest
+
+LINES = [f"{label} 1:{label * (1 + index % 3)} 4:0.{index}" for index, label in enumerate([1, -1] * 10)]
+
+
+def test_averaging_helps_pegasos_on_mnist(run_recipe):
+    metrics = run_recipe("pegasos", "--epochs", "2", pictures=["pegasos"])
+    assert (
+        metrics["default steps, averaged"]["objective"]
+        < metrics["Pegasos, averaged"]["objective"]
+        < metrics["Pegasos"]["objective"]
+    )
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", " \n\n"])
+def test_a_libsvm_file_is_read_as_users_save_it(run_recipe, tmp_path, ending):
+    (tmp_path / "data.txt").write_bytes(ending.join(LINES).encode())
+    metrics = run_recipe("pegasos", "--data", str(tmp_path / "data.txt"), pictures=["pegasos"])
+    assert metrics["default steps, averaged"]["test_error"] == 0
+
+
+def test_a_byte_order_mark_is_named(run_recipe, tmp_path):
+    (tmp_path / "data.txt").write_bytes(codecs.BOM_UTF8 + "\n".join(LINES).encode())
+    with pytest.raises(SystemExit, match="byte-order mark"):
+        run_recipe("pegasos", "--data", str(tmp_path / "data.txt"), pictures=[])
+
+
+def test_completion_beats_the_noise(run_recipe):
+    metrics = run_recipe("matrix-completion", pictures=["completion"])
+    assert metrics["test_rmse"] < metrics["noise"]
+
+
+def test_the_warm_start_saves_iterations(run_recipe):
+    iterations = run_recipe("allreduce", "--rows", "10000", pictures=["allreduce"])["iterations"]
+    assert iterations["from one AdaGrad pass"][0] < iterations["from zero"][0]
+
+
+def test_each_family_has_its_rate(run_recipe):
+    slopes = run_recipe("convergence-rates", pictures=["rates"])["slopes"]
+    assert slopes["SVRG"]["gap"] < slopes["gradient descent"]["gap"] < -0.1
+    assert (slopes["SGD"]["gap"], slopes["Monte Carlo"]["distance"]) == pytest.approx((-1, -0.5), abs=0.2)
