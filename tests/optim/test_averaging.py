@@ -180,3 +180,37 @@ def test_the_fused_kernel_equals_pytorchs_operations_in_every_layout(momentum, s
     torch.testing.assert_close(fused, run(torch.float64, 2), check_dtype=False, rtol=0, atol=3e-6)
     assert_identical(fused, run(None, 1))
     assert_identical(fused[: len(starts)], run(None, 2, lambda inner: inner))
+
+
+def test_the_kernel_runs_and_reads_no_memory_that_is_not_there(monkeypatch):
+    from torchstoch._backends.cpu import descent
+
+    launches, descend = [], descent.descend
+    monkeypatch.setattr(descent, "descend", lambda tensors, *rest: launches.append(tensors) or descend(tensors, *rest))
+    masked, flat = nn.Parameter(torch.full((70_000,), -torch.inf)), nn.Parameter(torch.ones(100))
+    optimizer = PolyakAveraging(DecayingSGD([masked, flat], 0.1))
+    masked.grad = torch.zeros_like(masked)
+    flat.sgn().sum().backward()  # Its gradient is a tensor of zeros with no memory.
+    optimizer.step()
+    assert launches[0][:, [1, 4]].tolist() == [[masked.data_ptr()] * 2]
+    assert (masked == -torch.inf).all()
+
+
+def test_a_first_step_with_no_rate_is_not_counted():
+    weight = nn.Parameter(torch.zeros(()))
+    optimizer = PolyakAveraging(DecayingSGD([weight], 1, power=1))
+    for lr in (0, 1, 2):
+        weight.grad, optimizer.param_groups[0]["lr"] = -torch.ones(()), lr
+        optimizer.step()
+    with optimizer.averaged():
+        assert weight == 1.5
+
+
+def test_a_failed_refresh_leaves_batch_norm_as_it_was():
+    model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)).eval()
+    model.register_buffer("constant", torch.ones(1).expand(3))
+    optimizer = PolyakAveraging(torch.optim.SGD(model.parameters(), 0.3))
+    for batches, error in [(iter([]), ValueError), ([{"inputs": torch.ones(3, 4)}], AttributeError)]:
+        with pytest.raises(error), optimizer.averaged(model, batches):
+            pass
+        assert (model[1].momentum, model[1].training) == (0.1, False)

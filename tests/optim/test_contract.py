@@ -22,7 +22,7 @@ from optimizers import (
 from torch import nn
 from torch.optim import lr_scheduler
 
-from torchstoch.optim import DecayingSGD, InversePowerLR, PolyakAveraging
+from torchstoch.optim import InversePowerLR, PolyakAveraging
 
 pytestmark = pytest.mark.parametrize("name", ALL)
 
@@ -85,7 +85,7 @@ def test_another_models_state_is_refused(name):
     train(model, optimizer, range(2))
     with pytest.raises(ValueError, match=r"groups of \[4\] parameters, but this optimizer has \[2\]"):
         ALL[name](nn.Linear(3, 3).parameters()).load_state_dict(optimizer.state_dict())
-    if name != "Pegasos":  # It keeps no tensor.
+    if name not in ("Pegasos", "SGLD"):  # They keep no tensor.
         other = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
         with pytest.raises(ValueError, match="belongs to another model"):
             ALL[name](other.parameters()).load_state_dict(optimizer.state_dict())
@@ -196,10 +196,15 @@ def test_sparse_gradients_act_as_dense_ones(name):
         torch.manual_seed(0)
         table = nn.Embedding(7, 3, sparse=sparse)
         optimizer = ALL[name](table.parameters())
-        if name in ("Polyak(Adam)", "Exponential(SGD)"):  # Adam refuses them, and SGD's buffer would be sparse.
-            optimizer = PolyakAveraging(DecayingSGD(table.parameters(), 0.1))
+        if name == "Polyak(Adam)":  # Adam refuses them. Both Adams agree where every row is used at each step.
+            optimizer = PolyakAveraging((torch.optim.SparseAdam if sparse else torch.optim.Adam)(table.parameters()))
         train(
-            table, optimizer, range(6), lambda model, index: model(torch.tensor([index % PARTS, 5, 5])).square().mean()
+            table,
+            optimizer,
+            range(6),
+            lambda model, index: (
+                model(torch.tensor([index % PARTS, 5, 5, *range(7 * ("Adam" in name))])).square().mean()
+            ),
         )
         results.append(outcome(table, optimizer))
     torch.testing.assert_close(*results)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from enumeration import MOST_STANDARD_ERRORS
-from scipy.optimize import minimize
+from scipy.optimize import minimize, nnls
 from scipy.special import expit
 
 from torchstoch.optim import SAGA, SVRG, AutoSGD, DecayingSGD, Pegasos, PolyakAveraging
@@ -129,7 +129,7 @@ def test_saga_needs_an_index_for_every_step():
 
 def mean_gaps(make, subgradient, gap, steps=1000):
     """Projected SGD on [−1, 1] with noise ±1, one coordinate a seed. Yields k, the mean gap and its standard error."""
-    x = torch.ones(4000, dtype=torch.float64, requires_grad=True)
+    x = torch.ones(40_000, dtype=torch.float64, requires_grad=True)
     inner, optimizer = make([x])
     inner.register_step_post_hook(lambda *_: x.data.clamp_(-1, 1))
     for k in range(1, steps + 1):
@@ -159,3 +159,36 @@ def test_the_short_memory_average_keeps_the_strongly_convex_rate():
     for k, gap, stderr in results:
         assert gap + MOST_STANDARD_ERRORS * stderr < 58 * (1 + 3 / k) * (12 + 3.5**3 * (1 + np.log(k)) / k) * 2 / k
     assert np.log10(results[2][1] / results[1][1]) == pytest.approx(-1, abs=0.1)
+    # Iterate j is a mean of j signs, and has the weight 4j³/k⁴. That gives a gap of 4/(7k), not 1/(2k).
+    assert abs(results[2][1] - 4 / 7000) < MOST_STANDARD_ERRORS * results[2][2]
+
+
+def test_auto_sgd_stays_sound_when_the_loop_clamps_the_weights():
+    rows, targets, x = torch.tensor(ROWS), torch.tensor(ROWS @ [1, -2, 0.5]), torch.zeros(3, dtype=torch.float64)
+    optimizer = AutoSGD([x.requires_grad_()])
+    for _ in range(1500):
+        optimizer.zero_grad()
+        (rows @ x - targets).square().mean().backward()
+        optimizer.step()
+        x.data.clamp_(min=0)
+    np.testing.assert_allclose(x.detach(), nnls(ROWS, targets.numpy())[0], atol=0.02)
+
+
+def test_weight_decay_is_not_rounded_away():
+    results = []
+    for make in (torch.optim.SGD, lambda *given, **options: DecayingSGD(*given, power=0, **options)):
+        torch.manual_seed(0)
+        optimizer = make([x := torch.full((1000,), 1.5, dtype=torch.bfloat16)], 0.1, weight_decay=0.01)
+        for _ in range(500):
+            x.grad = torch.randn_like(x)
+            optimizer.step()
+        results.append(x.float().mean())
+    torch.testing.assert_close(*results, rtol=0.01, atol=0)
+
+
+def test_svrg_refuses_gradients_that_were_accumulated_outside_its_closure():
+    optimizer = SVRG([x := torch.ones(2, requires_grad=True)], lr=0.5)
+    optimizer.snapshot(lambda: x.sum().backward())
+    x.sum().backward()
+    with pytest.raises(RuntimeError, match="inside the closure"):
+        optimizer.step(lambda: x.sum().backward())

@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from optimizers import assert_identical, loss_of, new_model, train, weights
+from optimizers import ALL, assert_identical, loss_of, new_model, train, weights
 from torch import nn
 
 from torchstoch import optim
@@ -66,6 +66,24 @@ def test_the_search_leaves_everything_as_it_was(fails):
     assert_identical(everything(), before)
 
 
+@pytest.mark.parametrize("name", ALL)
+def test_the_search_works_with_any_optimizer_and_a_loss_that_raises_on_nan(name):
+    model, data = nn.Linear(1, 2), torch.randn(400, 1)
+
+    def make(lr):
+        optimizer = ALL[name](model.parameters())
+        optimizer.param_groups[0]["lr"] = lr
+        return optimizer
+
+    def loss(batch):
+        mean, log_sd = model(batch).T
+        return -100 * torch.distributions.Normal(mean, log_sd.exp()).log_prob(30 * batch[:, 0]).mean()
+
+    assert 0 < optim.search_step_size(model, make, loss, data, seed=0) < 1e12
+    with pytest.raises(ValueError, match="parameters outside model"):
+        optim.search_step_size(nn.Linear(1, 1), make, loss, data)
+
+
 def test_the_gradient_variance_matches_its_closed_form():
     rows, targets = torch.randn(50, 3, dtype=torch.float64), torch.randn(50, dtype=torch.float64)
     model = nn.Linear(3, 1, bias=False).double()
@@ -102,6 +120,7 @@ def test_far_from_the_optimum_batches_agree():
         (lambda p: optim.SAGA(p, 1, 0), "size .* got 0"),
         (lambda p: optim.SAGA(p, 1, 10**12), "size=1000000000000 needs a table of 176,000,000 MB"),
         (lambda p: optim.SAGA(p, 1, 3).select(3), "index must be below size=3, got 3"),
+        (lambda p: optim.AutoSGD(p).load_state_dict(torch.optim.SGD(p).state_dict()), "not from AutoSGD"),
         (lambda p: optim.AutoSGD(p, weight_decay=-1), "weight_decay .* got -1"),
         (lambda p: optim.PolyakAveraging(p), "optimizer must be a torch.optim.Optimizer, got list"),
         (lambda p: optim.PolyakAveraging(torch.optim.SGD(p), eta=0), "eta .* got 0"),

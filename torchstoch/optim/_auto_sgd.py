@@ -29,7 +29,7 @@ class AutoSGD(Rule):
         x = Σ k r² z / Σ k r²         parameters = 0.9 x + 0.1 z
 
     The parameters are close enough to x to be evaluated as they are. Each group has its own step. The state is
-    three copies of the parameters, and each step reads three numbers from the device.
+    three copies of the parameters, and each step reads four numbers from the device.
 
     Args:
         lr: A factor on the step that was found, for schedulers to change. Leave it at 1.
@@ -55,20 +55,21 @@ class AutoSGD(Rule):
     def _update(self, group: Group) -> None:
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         for parameter in parameters:
-            if not self.state[parameter]:  # `travel` is x − x₀ and `lead` is z − x.
-                self.state[parameter].update({name: wide_zeros(parameter) for name in ("travel", "lead", "square")})
+            if not self.state[parameter]:  # `start` is x₀ and `lead` is z − x.
+                self.state[parameter].update({name: wide_zeros(parameter) for name in ("start", "lead", "square")})
+                self.state[parameter]["start"].copy_(parameter)
         if not (parameters and group["lr"]):
             return
-        travels, leads, squares = (
-            [as_real(self.state[parameter][name]) for parameter in parameters] for name in ("travel", "lead", "square")
+        starts, leads, squares = (
+            [as_real(self.state[parameter][name]) for parameter in parameters] for name in ("start", "lead", "square")
         )
+        weights = [as_real(parameter) for parameter in parameters]
         gradients = [as_real(_gradient(parameter, group["weight_decay"])) for parameter in parameters]
         metrics = _update_metric(squares, gradients)
         if metrics is None:
             return
         directions = torch._foreach_div(gradients, metrics)
-        distance = math.sqrt(_dot(torch._foreach_mul(travels, metrics), travels))
-        radius = max(distance, group["radius"] or _FIRST_RADIUS * (1 + math.sqrt(squared_norm(parameters))))
+        radius = max(_distance(weights, starts, leads, metrics), group["radius"] or _first_radius(parameters))
         group["count"], group["radius"] = group["count"] + 1, radius
         group["mass"] += group["count"] * radius**2
         group["gradient_sum"] += radius**2 * _dot(gradients, directions)
@@ -76,11 +77,24 @@ class AutoSGD(Rule):
         step = float(group["lr"]) * radius**2 / math.sqrt(group["gradient_sum"] or math.inf)
         share = group["count"] * radius**2 / group["mass"]
         torch._foreach_add_(leads, directions, alpha=-step)
-        torch._foreach_add_(travels, leads, alpha=share)
         torch._foreach_mul_(directions, -step * (1 - _PULL))
         torch._foreach_add_(directions, leads, alpha=_PULL * share)
-        torch._foreach_add_([as_real(parameter) for parameter in parameters], directions)
+        torch._foreach_add_(weights, directions)
         torch._foreach_mul_(leads, 1 - share)
+
+
+def _first_radius(parameters: list[Tensor]) -> float:
+    """Tiny, but large enough that rounding does not undo the first steps."""
+    share = max(_FIRST_RADIUS, *(torch.finfo(parameter.dtype).eps for parameter in parameters))
+    return share * (1 + math.sqrt(squared_norm(parameters)))
+
+
+def _distance(weights: Tensors, starts: Tensors, leads: Tensors, metrics: Tensors) -> float:
+    """‖x − x₀‖. Where a loop clamps the weights, z runs on without them, so their own distance sets a limit."""
+    offsets = torch._foreach_sub(weights, starts)
+    limit = 4 * _dot(torch._foreach_mul(offsets, metrics), offsets)
+    torch._foreach_add_(offsets, leads, alpha=_PULL - 1)
+    return math.sqrt(min(limit, _dot(torch._foreach_mul(offsets, metrics), offsets)))
 
 
 def _gradient(parameter: Tensor, weight_decay: float) -> Tensor:

@@ -62,7 +62,7 @@ class ExponentialAveraging(Averaging):
 class WeightedAveraging(Averaging):
     """The average Σ v_k x_k / Σ v_k, with v_k = `weight(k)` ≥ 0 for the iterate after step k = 1, 2, ...
 
-    `weight` is not part of `state_dict`. To weigh by step size, return `optimizer.param_groups[0]["lr"]`.
+    `weight` is not part of `state_dict`. To weigh by a scheduler's step, return `optimizer.param_groups[0]["lr"]`.
 
     Example:
         >>> import torch

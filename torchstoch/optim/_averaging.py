@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -53,12 +54,14 @@ class Averaging(Wrapper):
     @eager
     def _plan_blends(self) -> None:
         own, self._blends = self._own, {}
-        self._step = next((entry["step"] for entry in own.values()), 0) + 1
+        done = next((entry["step"] for entry in own.values()), 0)
+        # A first step with lr=0 does not count: distributed checkpointing makes one, to see the shape of the state.
+        self._step = done + bool(done or any(group.get("lr", 1) for group in self.param_groups))
         self._advances: dict[float, tuple[float, float]] = {}
         for parameter in self._parameters():
             if entry := own.get(parameter) or self._start_average(parameter):
                 if (mass := entry["mass"]) not in self._advances:
-                    self._advances[mass] = self._advance(self._step, mass)
+                    self._advances[mass] = self._advance(self._step, mass) if self._step else (mass, 0)
                 self._blends[parameter] = entry["aside"], self._advances[mass][1]
         # DecayingSGD can blend as it steps, unless a hook or a subclass might move the parameters afterwards.
         if type(self._inner) is DecayingSGD and not self._inner._is_watched():
@@ -84,8 +87,12 @@ class Averaging(Wrapper):
         return self._own.get(parameter)
 
     @torch.no_grad()
-    def eval(self) -> None:
-        """Put the average into the parameters, until `train`. A second call does nothing."""
+    def eval(self, model: nn.Module | None = None) -> None:
+        """Put the average into the parameters, until `train`. A second call does nothing.
+
+        Under FSDP2, pass the model to both, so that it drops its gathered copy of the other weights.
+        """
+        _reshard(model)
         for parameter, entry in self._own.items():
             if not entry["swapped"]:
                 average = entry["aside"]
@@ -94,8 +101,9 @@ class Averaging(Wrapper):
                     parameter.copy_(average)
         torch.clear_autocast_cache()
 
-    def train(self) -> None:
+    def train(self, model: nn.Module | None = None) -> None:
         """Put the iterate back into the parameters. A second call does nothing."""
+        _reshard(model)
         self._swap_back()
         if hasattr(self._inner, "train"):
             self._inner.train()
@@ -129,10 +137,10 @@ class Averaging(Wrapper):
             if model is not None:
                 stack.enter_context(restored_buffers(model))
                 stack.callback(_reshard, model)
-                _reshard(model)
-            self.eval()
+            self.eval(model)
             if model is not None and batches is not None:
-                _refresh_batch_norm(model, batches)
+                with restored_random_state(model):  # A look at the average must not change how training goes on.
+                    _refresh_batch_norm(model, batches)
             yield
 
 
@@ -145,15 +153,21 @@ def _blend(averages: tuple[Tensor, ...], parameters: tuple[Tensor, ...], *, shar
             average.lerp_(parameter.to(average.dtype), share)
 
 
-def _reshard(model: nn.Module) -> None:
-    for module in model.modules():
+def _reshard(model: nn.Module | None) -> None:
+    for module in model.modules() if isinstance(model, nn.Module) else []:
         if callable(reshard := getattr(module, "reshard", None)):
             reshard()
 
 
 def _refresh_batch_norm(model: nn.Module, batches: Iterable[Any]) -> None:
-    modes = {module: module.training for module in model.modules()}
-    with restored_random_state(model):  # Looking at the average must not change how training goes on.
-        update_bn(batches, model, next(model.parameters()).device)
-    for module, training in modes.items():
-        module.training = training
+    remaining = iter(batches)
+    if (batch := next(remaining, None)) is None:
+        raise ValueError("batches is empty, which would reset the statistics; pass a DataLoader or a new iterator")
+    settings = [(module, module.training, getattr(module, "momentum", None)) for module in model.modules()]
+    try:
+        update_bn(chain([batch], remaining), model, next(model.parameters()).device)
+    finally:
+        for module, training, momentum in settings:
+            module.training = training
+            if momentum is not None:
+                module.momentum = momentum

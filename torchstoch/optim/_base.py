@@ -31,6 +31,14 @@ class BaseOptimizer(Optimizer):
 
         @functools.wraps(func)
         def step(self: "BaseOptimizer", *args: Any, **kwargs: Any) -> Any:
+            if (
+                not torch.compiler.is_compiling()
+                and torch.cuda.is_initialized()
+                and torch.cuda.is_current_stream_capturing()
+            ):
+                raise RuntimeError(
+                    f"{type(self).__name__} counts its steps on the host; step it outside the CUDA graph"
+                )
             if self._is_stepping or not self._is_watched():
                 return func(self, *args, **kwargs)
             self._is_stepping = True
@@ -106,7 +114,9 @@ class Rule(BaseOptimizer):
         raise NotImplementedError
 
     def _load(self, state_dict: StateDict, parameters: dict[Any, Tensor]) -> None:
-        if missing := {name for group in state_dict["param_groups"] for name in self._limits if name not in group}:
+        if missing := {name for group in state_dict["param_groups"] for name in self.defaults if name not in group} - {
+            "differentiable"
+        }:
             raise ValueError(f"state_dict is not from {type(self).__name__}: it has no {', '.join(sorted(missing))}")
         state = {parameters[name]: copy_entry(entry, parameters[name]) for name, entry in state_dict["state"].items()}
         self.state.clear()

@@ -27,6 +27,7 @@ def _is_laid_out_like(tensor: Tensor, parameter: Tensor) -> bool:
         and tensor.dtype == torch.float32
         and tensor.shape == parameter.shape
         and tensor.stride() == parameter.stride()
+        and tensor.data_ptr() != 0  # Autograd has a tensor of zeros with no memory.
     )
 
 
@@ -47,7 +48,7 @@ def descend_fused(
         if 0 < share < 0.5 and _is_laid_out_like(average, parameter):
             del blends[parameter]
         else:
-            share = 0.0
+            average, share = parameter, 0.0
         rows.append(
             (parameter.numel(), parameter.data_ptr(), inputs[0].data_ptr(), inputs[-1].data_ptr(), average.data_ptr())
         )

@@ -23,7 +23,9 @@ def restored_buffers(model: nn.Module) -> Iterator[None]:
     finally:
         with torch.no_grad():
             for module, name, buffer, value in saved:
-                setattr(module, name, buffer.copy_(value))  # A module may have replaced its buffer.
+                setattr(module, name, buffer)  # A module may have replaced its buffer.
+                if not torch.equal(buffer, value):  # An expanded constant cannot be written to.
+                    buffer.copy_(value)
 
 
 @contextmanager

@@ -15,7 +15,8 @@ class SAGA(Rule):
     """SGD corrected by a table of past gradients, so that a constant step converges linearly (Defazio et al. 2014).
 
     Each step is along g − table[i] + mean(table), and g then replaces table[i]. The data is cut once into `size`
-    parts, single examples or equal batches; `select` says which one the gradient is of. Visit them in random order.
+    parts, single examples or equal batches; `select` says which one the gradient is of. Visit them in random order,
+    and under DistributedDataParallel in the same order on every process.
 
     Args:
         size: The number of parts. The table holds that many copies of the parameters.

@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset, default_collate
 from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number
-from .._seeds import derive_generator, derive_seed, resolve_seed
+from .._seeds import derive_generator, derive_seed, private_stream, resolve_seed
 from ._isolation import restored_model, restored_random_state
 
 _FEWEST_BATCHES = 10  # Fewer steps cannot show that a step size is unstable.
@@ -62,17 +62,21 @@ def search_step_size(
     if check_number("fraction", fraction, above=0) > 1:
         raise ValueError(f"fraction must be at most 1, got {fraction}")
     with restored_random_state(model), tqdm(desc="step sizes", delay=1, leave=False, disable=not progress) as bar:
-        seed = resolve_seed(seed)
+        seed, device = resolve_seed(seed), next(model.parameters()).device
         batches = _choose_batches(data, fraction, check_count("batch_size", batch_size), seed)
+
+        optimized = (each for group in make_optimizer(1.0).param_groups for each in group["params"])
+        if not set(optimized) <= set(model.parameters()):
+            raise ValueError("make_optimizer holds parameters outside model, which trials would change; add them to it")
 
         @cache
         def score(exponent: float) -> float:
             bar.update()
-            with restored_model(model), restored_random_state(model):
-                return _trial(make_optimizer(10**exponent), loss, batches, seed, model)
+            with restored_model(model), private_stream(seed, device):
+                return _trial(make_optimizer(10**exponent), loss, batches, seed, device)
 
-        with restored_model(model), restored_random_state(model):
-            untrained = _mean_loss(loss, batches, seed, model)
+        with restored_model(model):
+            untrained = _mean_loss(loss, batches, seed, device)
         return 10 ** _minimise(score, untrained)
 
 
@@ -88,34 +92,35 @@ def _choose_batches(data: Any, fraction: float, batch_size: int, seed: int) -> l
     return [default_collate([data[index] for index in batch.tolist()]) for batch in picks.split(batch_size)]
 
 
-def _seed_model(model: nn.Module, seed: int) -> None:
-    """Seed the generators that `restored_random_state` restores, and no other GPU's."""
-    torch.default_generator.manual_seed(seed)
-    for device in {parameter.device for parameter in model.parameters() if parameter.is_cuda}:
-        torch.cuda.default_generators[device.index].manual_seed(seed)
-
-
-def _trial(optimizer: Any, loss: Callable[[Any], Tensor], batches: list[Any], seed: int, model: nn.Module) -> float:
+def _trial(optimizer: Any, loss: Callable[[Any], Tensor], batches: list[Any], seed: int, device: torch.device) -> float:
     def closure(batch: Any) -> Tensor:
         optimizer.zero_grad()
         value = loss(batch)
         value.backward()
         return value
 
-    _seed_model(model, derive_seed(seed, "trial"))
-    with torch.enable_grad():
-        for batch in batches:
-            if not math.isfinite(optimizer.step(partial(closure, batch)).item()):
-                return math.inf
-    if hasattr(optimizer, "eval"):
-        optimizer.eval()
-    return _mean_loss(loss, batches, seed, model)
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    if hasattr(optimizer, "snapshot"):
+        optimizer.snapshot(lambda: [(loss(batch) / len(batches)).backward() for batch in batches])
+    try:
+        for index, batch in enumerate(batches):
+            if hasattr(optimizer, "select"):
+                optimizer.select(index % optimizer.defaults["size"])
+            with torch.enable_grad():
+                if not math.isfinite(optimizer.step(partial(closure, batch)).item()):
+                    return math.inf
+        if hasattr(optimizer, "eval"):
+            optimizer.eval()
+        return _mean_loss(loss, batches, seed, device)
+    except (ValueError, torch.linalg.LinAlgError):  # The loss ran before, so this is how it reports NaN.
+        return math.inf
 
 
 @torch.no_grad()
-def _mean_loss(loss: Callable[[Any], Tensor], batches: list[Any], seed: int, model: nn.Module) -> float:
-    _seed_model(model, derive_seed(seed, "score"))
-    value = sum(loss(batch).item() for batch in batches) / len(batches)
+def _mean_loss(loss: Callable[[Any], Tensor], batches: list[Any], seed: int, device: torch.device) -> float:
+    with private_stream(derive_seed(seed, "score"), device):
+        value = sum(loss(batch).item() for batch in batches) / len(batches)
     return value if math.isfinite(value) else math.inf
 
 

@@ -1,7 +1,7 @@
 """Stochastic gradient descent with steps that shrink by a fixed law."""
 
 from collections import defaultdict
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,12 +14,15 @@ from ._tensors import dense_gradient, squared_norm
 
 class _CountingRule(Rule):
     def _count_step(self, group: Group) -> dict[int, list[Tensor]]:
-        """Count a step for each parameter with a gradient, and sort them by their counts, which seldom differ."""
+        """Count a step for each parameter with a gradient, and sort them by their counts, which seldom differ.
+
+        A first step with `lr=0` does not count: distributed checkpointing makes one, to see the shape of the state.
+        """
         by_count = defaultdict(list)
         for parameter in group["params"]:
             if parameter.grad is not None:
                 state = self.state[parameter]
-                state["step"] = count = state.get("step", 0) + 1
+                state["step"] = count = state.get("step", 0) + bool(state.get("step") or group["lr"])
                 by_count[count].append(parameter)
         return by_count
 
@@ -66,8 +69,10 @@ class DecayingSGD(_CountingRule):
     def _update(self, group: Group) -> None:
         momentum, decay = group["momentum"], group["weight_decay"]
         for count, parameters in self._count_step(group).items():
-            step = float(group["lr"]) / (count + group["offset"]) ** group["power"]
             velocities = [self._velocity(parameter) for parameter in parameters] if momentum else []
+            if not count:
+                continue
+            step = float(group["lr"]) / (count + group["offset"]) ** group["power"]
             rest = descend_fused(parameters, velocities, self._blends or {}, step, momentum, decay)
             if rest and momentum:
                 _coast([parameters[at] for at in rest], [velocities[at] for at in rest], step, momentum, decay)
@@ -109,7 +114,7 @@ class Pegasos(_CountingRule):
         lr, decay = float(group["lr"]), group["weight_decay"]
         by_count = self._count_step(group)
         for count, parameters in by_count.items():
-            _descend(parameters, lr / (decay * count), decay)
+            _descend(parameters, lr / (decay * max(count, 1)), decay)
         if group["project"] and lr and by_count:
             trained = [
                 parameter for parameter in group["params"] if parameter.requires_grad or parameter.grad is not None
@@ -120,9 +125,12 @@ class Pegasos(_CountingRule):
 
 
 def _descend(parameters: list[Tensor], step: float, decay: float) -> None:
-    if decay:
+    directions: Any = [each.grad for each in parameters]
+    if step * decay > 0.5:  # This form lets the first step of Pegasos erase the weights exactly,
         torch._foreach_mul_(parameters, 1 - step * decay)
-    torch._foreach_add_(parameters, [each.grad for each in parameters if each.grad is not None], alpha=-step)
+    elif decay:  # but a factor near 1 would round to no change at all.
+        directions = torch._foreach_add([dense_gradient(each) for each in parameters], parameters, alpha=decay)
+    torch._foreach_add_(parameters, directions, alpha=-step)
 
 
 def _coast(parameters: list[Tensor], velocities: list[Tensor], step: float, momentum: float, decay: float) -> None:

@@ -60,12 +60,18 @@ class SVRG(Rule):
         anchored = [parameter for parameter in self._trained() if self.state.get(parameter, {}).get("has_snapshot")]
         if not anchored:
             raise RuntimeError("SVRG has no snapshot yet; call optimizer.snapshot(full_closure) before the first step")
-        self._corrections = self._corrections_at_snapshot(anchored, closure)
+        if any(parameter.grad is not None and dense_gradient(parameter).any() for parameter in anchored):
+            raise RuntimeError(
+                "SVRG found gradients from outside its closure, which it cannot repeat at the snapshot; "
+                "make every backward pass of a step, accumulation included, inside the closure"
+            )
         try:
+            self._corrections = self._corrections_at_snapshot(anchored, closure)
             loss = self._evaluate(closure)
             self._update_groups()
         finally:
-            del self._corrections
+            self._corrections = {}
+            self.zero_grad()
         return loss
 
     def _trained(self) -> list[Tensor]:

@@ -26,7 +26,7 @@ def _pointer(_: Any, address: Any) -> Any:
 def _move(weight: Any, gradient: Any, velocity: Any, average: Any, settings: Any) -> tuple[Any, Any, Any]:
     """The new weight, velocity and average, of single numbers or of vectors."""
     step, momentum, decay, share = settings
-    velocity = gradient + decay * weight + momentum * velocity
+    velocity = (gradient + decay * weight if decay else gradient) + momentum * velocity
     weight = weight - step * velocity
     return weight, velocity, average + share * (weight - average)
 
