@@ -10,10 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import blackjax
+import dimod
+import emcee
+import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from arviz_stats.base import array_stats
+from dwave.samplers import SimulatedAnnealingSampler
 from mcmc_targets import Target, targets
+from pyro.infer import MCMC, NUTS
 from report import chosen_parts, median_seconds, print_table
 from scipy.special import log_expit
 
@@ -38,23 +45,23 @@ def ours(target: Target, kernel: mcmc.Kernel, chains: int, **settings: int) -> D
     return mcmc.sample(in_torch(target), initial, kernel=kernel, seed=0, progress=False, **settings).draws.numpy(), 0
 
 
-def pyro_nuts(target: Target) -> Draws:
-    """One chain with a dense metric. Its time is halved, as if a second process had scaled perfectly."""
-    from pyro.infer import MCMC, NUTS
-
+def pyro_nuts(target: Target, is_dense: bool) -> Draws:
+    """One chain, compiled. Its time is halved, as if a second process had scaled perfectly."""
     density = in_torch(target)
-    kernel = NUTS(potential_fn=lambda x: -density(x["x"]), full_mass=target.size < 10, max_tree_depth=8)
-    run = MCMC(kernel, 600, 200, initial_params={"x": torch.from_numpy(starts(target, 1)[0])}, disable_progbar=True)
+    kernel = NUTS(
+        potential_fn=lambda x: -density(x["x"]),
+        full_mass=is_dense,
+        jit_compile=True,
+        ignore_jit_warnings=True,
+        max_tree_depth=7,
+    )
+    run = MCMC(kernel, 700, 300, initial_params={"x": torch.from_numpy(starts(target, 1)[0])}, disable_progbar=True)
     run.run()
     return run.get_samples()["x"].numpy()[None], 0
 
 
 def blackjax_nuts(target: Target, chains: int, draws: int) -> Draws:
     """One chain's window adaptation with a dense metric, shared by all chains, which start where it ended."""
-    import blackjax
-    import jax
-    import jax.numpy as jnp
-
     density = target.bind(jnp.asarray, exp=jnp.exp, logaddexp=jnp.logaddexp, log_sigmoid=jax.nn.log_sigmoid)
 
     def run(key: Any) -> Any:
@@ -76,8 +83,6 @@ def blackjax_nuts(target: Target, chains: int, draws: int) -> Draws:
 
 
 def emcee_walkers(target: Target, move: str) -> Draws:
-    import emcee
-
     density = target.bind(np.float64, exp=np.exp, logaddexp=np.logaddexp, log_sigmoid=log_expit)
     moves = getattr(emcee.moves, move)()
     sampler = emcee.EnsembleSampler(
@@ -102,35 +107,34 @@ def sampler_row(target: Target) -> list[str]:
     hmc = rates(partial(ours, target, mcmc.HMC(), chains, warmup=100, draws=600))[0]
     walk = rates(partial(ours, target, mcmc.Metropolis(), chains, warmup=1000, draws=500, thin=8))[0]
     nuts = [rates(partial(blackjax_nuts, target, *shape)) for shape in [(1, 50_000), (128, 600)]]
-    emcee = max(rates(partial(emcee_walkers, target, move))[0] for move in ("StretchMove", "DEMove"))
-    pyro = 2 * rates(partial(pyro_nuts, target))[0]
-    return [target.name, *(f"{rate:,.0f}" for rate in (hmc, *np.max(nuts, 0), pyro, walk, emcee))]
+    walkers = max(rates(partial(emcee_walkers, target, move))[0] for move in ("StretchMove", "DEMove"))
+    pyro = 2 * max(rates(partial(pyro_nuts, target, dense))[0] for dense in {True, target.size < 20})
+    return [target.name, *(f"{rate:,.0f}" for rate in (hmc, *np.max(nuts, 0), pyro, walk, walkers))]
 
 
 def max_cut_rows() -> Iterator[list[str]]:
-    """Both run one chain on each core. Ours takes the fewest sweeps whose mean cut is at least the peer's."""
-    import dimod
-    from dwave.samplers import SimulatedAnnealingSampler
-
+    """Both run one chain on each core. Ours takes the fewest sweeps that match the peer's mean cut on other seeds."""
     for nodes in (800, 2000):
         pairs = np.column_stack(np.triu_indices(nodes, 1))
         edges = pairs[np.random.default_rng(0).choice(len(pairs), 20_000, replace=False)]
         ising = dimod.BinaryQuadraticModel.from_ising({}, {tuple(edge): 1.0 for edge in edges.tolist()})
-        model, start = mcmc.Quadratic.max_cut(edges), torch.zeros(32, nodes)
-        hot, cold = model._couplings.temperatures()
+        hot, cold = mcmc.Quadratic.max_cut(edges)._couplings.temperatures()
 
         def peer(ising: Any = ising, **options: Any) -> float:
             read = partial(SimulatedAnnealingSampler().sample, ising, num_reads=16, num_sweeps=1000, **options)
             with ThreadPoolExecutor(2) as pool:
-                energies = [each.record.energy for each in pool.map(lambda seed: read(seed=seed), (1, 2))]
+                energies = [each.record.energy for each in pool.map(lambda own: read(seed=own), (1, 2))]
             return (20_000 - np.mean(energies)) / 2
 
-        def anneal(steps: int, model: mcmc.Quadratic = model, start: torch.Tensor = start) -> float:
-            return mcmc.anneal(model, start, steps=steps, seed=0, progress=False).chain_log_prob.mean().item()
+        def anneal(steps: int, seed: int = 0, edges: Any = edges) -> float:
+            model = mcmc.Quadratic.max_cut(edges)
+            result = mcmc.anneal(model, torch.zeros(32, model.size), steps=steps, seed=seed, progress=False)
+            return result.chain_log_prob.mean().item()
 
         for label, options in {"default": {}, "our": {"beta_range": (0.5 / hot, 0.5 / cold)}}.items():
             cut = peer(**options)
-            steps = next(steps for steps in (round(50 * 1.2**rise) for rise in range(40)) if anneal(steps) >= cut)
+            efforts = (round(50 * 1.2**rise) for rise in range(40))
+            steps = next(steps for steps in efforts if np.mean([anneal(steps, each) for each in (1, 2, 3)]) >= cut)
             theirs, own = median_seconds({"peer": partial(peer, **options), "ours": partial(anneal, steps)}, 3).values()
             yield [
                 str(nodes),

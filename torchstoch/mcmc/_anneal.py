@@ -19,6 +19,8 @@ from ._warnings import warn_of_faults
 
 _TRIALS = 10
 _CONTINUOUS_RANGE = 1e-6
+_HOT = 1e-30
+_QUENCH = 1e-6  # The last sweeps over a Quadratic only climb, which settles its weakest bonds.
 _FLIPS_BETWEEN_UPDATES = 2**25
 
 
@@ -80,9 +82,12 @@ def anneal(
         # A warm-up that outlasts the run keeps the kernel tuning at its full rate.
         state = kernel.init(log_prob, initial, warmup=2 * steps, constraints=constraints)
         model = quadratic_of(state) if type(kernel) is SingleFlip else None
-        if temperatures is None:
-            temperatures = _measure_temperatures(kernel, state) if model is None else model._couplings.temperatures()
-        schedule = _schedule(temperatures, steps, cooling)
+        if temperatures is None and model is not None:
+            schedule = _schedule(model._couplings.temperatures(), steps, cooling)
+            schedule[-(steps // 100 + 2) :] *= _QUENCH
+        else:
+            temperatures = _measure_temperatures(kernel, state) if temperatures is None else temperatures
+            schedule = _schedule(temperatures, steps, cooling)
         if model is not None and device.type == "cpu":
             points, history = _cool_compiled(model, state, schedule, bar)
             values = model(points)
@@ -95,13 +100,17 @@ def anneal(
 
 def _measure_temperatures(kernel: Kernel, state: State) -> tuple[float, float]:
     """Start where a typical move is often taken. End where even a small one is not."""
-    trials = [kernel.step(replace(state, beta=1e-30, warmup=0))[0].log_prob for _ in range(_TRIALS)]
-    sizes = (torch.stack(trials) - state.log_prob).abs().flatten().sort().values
-    changes = sizes[sizes > 0].tolist() or [1.0]
-    typical = changes[len(changes) // 2]
+    for beta in (_HOT, 1.0):  # A tempered conditional's moves grow with the temperature, so heat tells nothing.
+        trials = [kernel.step(replace(state, beta=beta, warmup=0))[0] for _ in range(_TRIALS)]
+        sizes = (torch.stack([trial.log_prob for trial in trials]) - state.log_prob).abs().flatten().sort().values
+        changes = sizes[sizes > 0].tolist() or [1.0]
+        typical = changes[len(changes) // 2]
+        if sizes.any() and typical * _HOT < 1e-6:
+            break
     is_continuous = any(
         (each != each.round()).any()
-        for each in parts(kernel.step(state)[0].position).values()
+        for trial in trials
+        for each in parts(trial.position).values()
         if each.is_floating_point()
     )
     return typical, typical * _CONTINUOUS_RANGE if is_continuous else changes[len(changes) // 20] / 20

@@ -23,6 +23,8 @@ class SingleFlip(Kernel):
             raise ValueError("SingleFlip moves one tensor, and initial is a dict; make it a block of a Gibbs kernel")
         model = quadratic_of(state)
         low = -1 if model is not None and model.spins else 0
+        if low and not state.position.dtype.is_signed:
+            raise ValueError(f"initial has {state.position.dtype}, which cannot hold a spin of -1; use torch.int8")
         is_binary = (state.position == 1) | (state.position.long() == low) & (state.position == state.position.long())
         refuse_chains(~per_chain(is_binary).all(1), f"at values other than {low} and 1")
         return {}

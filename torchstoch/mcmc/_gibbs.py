@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.distributions import Distribution
 
 from .._checks import check_choice
 from ._hastings import for_each_chain
-from ._kernel import Info, Kernel, State, Tuning, accept
+from ._kernel import Info, Kernel, State, Tuning, accept, in_dtype_of
 from ._positions import Position, apply, choose
 from ._target import Target
 from ._tempering import ParallelTempering
@@ -27,8 +28,8 @@ class Gibbs(Kernel):
             block's `torch.distributions` object, or to a draw from it.
         order: "fixed", or "random" for a new permutation at each step.
 
-    Under tempering or annealing, a conditional with a parameter `beta` must be that of the density to this power.
-    One without serves as a proposal there, which is right but mixes less well.
+    Under tempering or annealing, a conditional that requires an argument `beta` must be that of the density to this
+    power. One without serves as a proposal there, which is right but mixes less well.
 
     Example:
         >>> from torch.distributions import Normal
@@ -48,7 +49,11 @@ class Gibbs(Kernel):
                 "blocks holds a ParallelTempering, whose hot copies need every block; wrap the whole Gibbs"
             )
         self.blocks, self.order = pairs, order
-        self._takes_beta = [callable(update) and "beta" in inspect.signature(update).parameters for _, update in pairs]
+        self._takes_beta = [callable(update) and _requires_beta(update) for _, update in pairs]
+
+    def __repr__(self) -> str:
+        shown = [(key, update if isinstance(update, Kernel) else "conditional") for key, update in self.blocks]
+        return f"Gibbs({shown}, order={self.order!r})"
 
     def start_tuning(self, state: State) -> Tuning:
         _check_cover([key for key, _ in self.blocks], state.position)
@@ -73,10 +78,10 @@ class Gibbs(Kernel):
                 infos.append(info)
             elif state.beta == 1 or self._takes_beta[index]:
                 options = {"beta": state.beta} if self._takes_beta[index] else {}
-                drawn = _redraw(state.position if drawn is None else drawn, key, update, options)
+                drawn = _redraw(state, state.position if drawn is None else drawn, key, partial(update, **options))
             else:
                 state, drawn = _settled(state, drawn), None
-                proposal = _redraw(state.position, key, update, {})
+                proposal = _redraw(state, state.position, key, update)
                 log_prob = state.target(proposal, state.position)
                 # The proposal's density is the target's own, so the Hastings term takes 1 off beta.
                 moves, chances = accept(
@@ -90,6 +95,12 @@ class Gibbs(Kernel):
         return state, Info(chances, torch.stack(diverged).any(0) if diverged else None)
 
 
+def _requires_beta(conditional: Callable[..., Any]) -> bool:
+    """A `beta` with a default is the user's own constant, such as a prior's rate."""
+    beta = inspect.signature(conditional).parameters.get("beta")
+    return beta is not None and beta.default is beta.empty
+
+
 def _moved(state: State, moves: Tensor, position: Position, log_prob: Tensor) -> State:
     return replace(
         state, position=choose(moves, position, state.position), log_prob=log_prob.where(moves, state.log_prob)
@@ -100,8 +111,7 @@ def _settled(state: State, drawn: Position) -> State:
     """The state at `drawn`. A chain that its conditionals sent somewhere impossible stays, and counts as a fault."""
     if drawn is None:
         return state
-    log_prob = state.target(drawn, state.position)
-    state.target.record_faults(~state.target.is_inside(drawn), drawn)
+    log_prob = state.target(drawn, state.position, must_be_possible=True)
     return _moved(state, log_prob > -torch.inf, drawn, log_prob)
 
 
@@ -119,7 +129,7 @@ def _put(position: Position, key: Any, block: Position) -> Position:
     return position
 
 
-def _redraw(position: Position, key: Any, conditional: Callable[..., Any], options: dict[str, float]) -> Position:
+def _redraw(state: State, position: Position, key: Any, conditional: Callable[[Position], Any]) -> Position:
     def draw(old: Tensor, answer: Any) -> Tensor:
         new = for_each_chain(answer, old).sample() if isinstance(answer, Distribution) else answer
         if not isinstance(new, Tensor) or new.shape != old.shape:
@@ -127,9 +137,9 @@ def _redraw(position: Position, key: Any, conditional: Callable[..., Any], optio
             raise ValueError(
                 f"the conditional of block {key!r} must give a law or a draw of shape {tuple(old.shape)}, got {found}"
             )
-        return new.to(old.dtype)
+        return in_dtype_of(old, new, state)
 
-    return _put(position, key, apply(draw, _get(position, key), conditional(position, **options)))
+    return _put(position, key, apply(draw, _get(position, key), conditional(position)))
 
 
 class _BlockTarget(Target):
@@ -140,8 +150,8 @@ class _BlockTarget(Target):
         names = {name: name for name in key} if isinstance(key, tuple) else {key: "x"} if isinstance(key, str) else {}
         self.constraints = {names[name]: each for name, each in whole.constraints.items() if name in names}
 
-    def __call__(self, position: Position, fallback: Position) -> Tensor:
-        return self.whole(_put(self.position, self.key, position), self.position)
+    def __call__(self, position: Position, fallback: Position, must_be_possible: bool = False) -> Tensor:
+        return self.whole(_put(self.position, self.key, position), self.position, must_be_possible)
 
     def record_faults(self, mask: Tensor, position: Position) -> None:
         self.whole.record_faults(mask, _put(self.position, self.key, position))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ._kernel import Info, Kernel, State, accept
+from ._kernel import Info, Kernel, State, accept, in_dtype_of
 from ._positions import Position, apply, choose, first, parts, per_chain
 
 
@@ -32,7 +32,7 @@ class MetropolisHastings(Kernel):
     def step(self, state: State) -> tuple[State, Info]:
         here = state.position
         forward = self._distributions(here)
-        there = apply(lambda law, value: law.sample().to(value.dtype), forward, here)
+        there = apply(lambda value, law: in_dtype_of(value, law.sample(), state), here, forward)
         log_prob = state.target(there, here)
         there = choose(log_prob > -torch.inf, there, here)  # The proposal need not be defined where the density is 0.
         hastings = _log_density(self._distributions(there), here) - _log_density(forward, there)

@@ -90,6 +90,14 @@ def refuse_chains(mask: Tensor, place: str) -> None:
         raise ValueError(f"initial starts {name_chains(mask)} {place}; start them elsewhere")
 
 
+def in_dtype_of(old: Tensor, drawn: Tensor, state: State) -> Tensor:
+    """A user's draw as part of the state. Only the first step is checked, so that a GPU never waits again."""
+    may_be_cut = state.step == 0 and drawn.is_floating_point() and not old.is_floating_point() and has_values(drawn)
+    if may_be_cut and (drawn != drawn.round()).any():
+        raise ValueError(f"initial has {old.dtype} where the draws are not whole numbers; convert it with .float()")
+    return drawn.to(old.dtype)
+
+
 def accept(log_ratio: Tensor) -> tuple[Tensor, Tensor]:
     """Which chains move, and with what probability. NaN and −∞ never do, as the log of 1 − u is finite."""
     log_ratio = log_ratio.to(torch.promote_types(log_ratio.dtype, torch.float32))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._diagnostics import rhat_from
+from ._diagnostics import FEWEST_DRAWS, rhat_from
 from ._kernel import Info, State
 from ._positions import Position, apply, choose, flatten, parts
 from ._tuning import Moments, add_rows
@@ -17,7 +17,10 @@ _MOST_STREAMED = 1024  # Coordinates for which a covariance matrix is kept when 
 
 @dataclass
 class Record:
-    """Per chain: `chain_means` and `chain_spreads` are the moments of the kept draws, in float64."""
+    """Per chain: `chain_means` and `chain_spreads` are the moments of the kept draws, in float64.
+
+    `earlier` has the count and those moments as they stood at the last two counts that were powers of two.
+    """
 
     best: Position
     best_log_prob: Tensor
@@ -27,9 +30,11 @@ class Record:
     chain_spreads: Tensor
     kept: dict[str, Any] | None
     pooled: Moments = field(default_factory=dict)
+    earlier: list[tuple[int, Tensor, Tensor]] = field(default_factory=list)
     count: int = 0
     steps: int = 0
     restarts: int = 0
+    doubtful_restarts: int = 0
 
     @classmethod
     def start(cls, state: State, keep_draws: bool) -> "Record":
@@ -73,6 +78,8 @@ class Record:
         gaps = rows - self.chain_means
         self.chain_means = self.chain_means.add(gaps, alpha=1 / self.count)
         self.chain_spreads = self.chain_spreads.addcmul(gaps, gaps, value=1 - 1 / self.count)
+        if self.kept is None and self.count.bit_count() == 1:
+            self.earlier = [*self.earlier[-1:], (self.count, self.chain_means, self.chain_spreads)]
         self.best = choose(state.log_prob > self.best_log_prob, state.position, self.best)
         self.best_log_prob = self.best_log_prob.maximum(state.log_prob)
 
@@ -91,10 +98,27 @@ class Record:
             raise ValueError(f"keep_draws=False keeps a covariance of at most {_MOST_STREAMED} coordinates; use std()")
         return pooled["spread"] / (pooled["count"] - 1)
 
-    def plain_rhat(self) -> Tensor:
-        if len(self.chain_means) < 2 or self.count < 2:
+    def split_rhat(self) -> Tensor:
+        """Without the draws. Cutting each chain near its middle shows a drift that all chains share."""
+        if self.count < 2 * FEWEST_DRAWS or not self.earlier:
             return self.chain_means[0] * math.nan
-        return rhat_from(self.chain_means.T, self.chain_spreads.T / (self.count - 1), self.count)
+        early, means, spreads = min(self.earlier, key=lambda moments: abs(2 * moments[0] - self.count))
+        late = self.count - early
+        late_means = means + (self.chain_means - means) * (self.count / late)
+        late_spreads = self.chain_spreads - spreads - (late_means - means).square() * (early * late / self.count)
+        variances = torch.cat([spreads / (early - 1), late_spreads.clamp(min=0) / (late - 1)])
+        return rhat_from(torch.cat([means, late_means]).T, variances.T, self.count // 2)
+
+    def frozen(self) -> Tensor:
+        """Coordinates that kept one value where that is suspect: bits and matrices often have constant entries."""
+        values = list(parts(self.best).values())
+        pieces = (self.variance() == 0).split([value[0].numel() for value in values])
+        return torch.cat(
+            [
+                still & (value.is_floating_point() and (still.all() or (value.ndim <= 2 and value.frac().any())))
+                for still, value in zip(pieces, values, strict=True)
+            ]
+        )
 
     def stuck_chains(self) -> Tensor:
         """Among many short or discrete chains a few stand still by chance; this tells apart those that do not."""

@@ -20,7 +20,7 @@ from ._positions import Position, apply, checked_copy, first, flatten
 from ._record import Record
 from ._target import Faults, LogProb
 from ._trace import Trace
-from ._warnings import warn_of_faults, warn_of_resolution
+from ._warnings import warn_of_faults, warn_of_resolution, warn_of_restarts
 
 _FORMAT, _VERSION = "torchstoch.mcmc", 1
 _RESTARTS = (0.3, 0.45, 0.6)  # Late enough for chains to have found their own modes.
@@ -111,7 +111,8 @@ class Run:
             run.stream = stream_state(device)
         trace = Trace(run.record, int(target.faults.count), run.state.tuning, lambda more: run.reach(draws + more))
         warn_of_faults(target.faults, stacklevel=6)
-        warn_of_resolution(run.state.log_prob, stacklevel=6)
+        warn_of_resolution(run.state.log_prob, target.dtype, stacklevel=6)
+        warn_of_restarts(run.record.doubtful_restarts, len(run.state.log_prob), stacklevel=6)
         for problem in trace._problems():
             warnings.warn(problem, stacklevel=5)
         return trace
@@ -140,7 +141,8 @@ class Run:
     def _restart_stragglers(self) -> None:
         """One chain in a thousand that is caught in a negligible mode would spoil every standard deviation."""
         state, chains = self.state, len(self.state.log_prob)
-        floor = state.log_prob.topk(-(-chains // 4)).values[-1] - (20 + 3 * flatten(state.position).shape[1])
+        size = flatten(state.position).shape[1]
+        floor = state.log_prob.topk(-(-chains // 4)).values[-1] - (20 + 3 * size)
         lags = state.log_prob < floor
         if count := int(lags.sum()):
             sources = torch.arange(chains, device=lags.device)
@@ -148,3 +150,5 @@ class Run:
             position = apply(lambda value: value[sources], state.position)
             self.state = replace(state, position=position, log_prob=state.log_prob[sources], cache={})
             self.record.restarts += count
+            # Further down, a mode would need to be a million times wider in every coordinate to matter.
+            self.record.doubtful_restarts += int((lags & (state.log_prob > floor - 10 * size)).sum())

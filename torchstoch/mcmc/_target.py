@@ -31,6 +31,8 @@ class Faults:
 class Target:
     """`constraints` has one for a tensor state, or one for each of some names of a dict state."""
 
+    dtype: torch.dtype  # Of the values that `log_prob` last gave.
+
     def __init__(self, log_prob: LogProb, position: Position, constraints: Any = None) -> None:
         if not callable(log_prob):
             raise ValueError(f"log_prob must be a function of the chains' positions, got {type(log_prob).__name__}")
@@ -51,18 +53,18 @@ class Target:
         checks += [per_chain(each.check(values[name].detach())).all(1) for name, each in self.constraints.items()]
         return checks[0] if len(checks) == 1 else torch.stack(checks).all(0)
 
-    def __call__(self, position: Position, fallback: Position) -> Tensor:
+    def __call__(self, position: Position, fallback: Position, must_be_possible: bool = False) -> Tensor:
         """The log-density in at least float32, and −∞ out of bounds, where `fallback` is evaluated in its place."""
         inside = self.is_inside(position)
-        if not (inside.is_cpu and inside.all()):
-            position = choose(inside, position, fallback)
-        values = self.log_prob(like(position, parts(position)))
+        safe = position if inside.is_cpu and inside.all() else choose(inside, position, fallback)
+        values = self.log_prob(like(safe, parts(safe)))
         if not isinstance(values, Tensor) or values.shape != inside.shape:
             found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
             raise ValueError(
                 f"log_prob must return one value a chain, of shape ({len(first(position))},), but gave {found}; "
                 "sum over the other dimensions"
             )
-        is_sound = values < math.inf
-        self.record_faults(~is_sound, position)
-        return values.to(torch.promote_types(values.dtype, torch.float32)).where(inside & is_sound, -math.inf)
+        is_sound, self.dtype = values < math.inf, values.dtype if values.is_floating_point() else torch.float64
+        values = values.to(torch.promote_types(values.dtype, torch.float32)).where(inside & is_sound, -math.inf)
+        self.record_faults(values == -math.inf if must_be_possible else ~is_sound, position)
+        return values

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _CHUNK_ENTRIES = 2**21
+_FEWEST_STREAMED_CHAINS = 10
 
 
 class Trace:
@@ -132,20 +133,26 @@ class Trace:
     def ess(self, kind: str = "bulk") -> Position:
         """The effective sample size: "bulk" (of the ranks), "tail" or "mean". It is NaN if a chain never moved."""
         check_choice("kind", kind, ("bulk", "tail", "mean"))
-        self._warn_if_stuck()
+        self._warn_if_untrusted()
         return self._shaped(self._ess(kind))
 
     def mcse(self) -> Position:
         """The Monte Carlo standard error of `mean`."""
-        self._warn_if_stuck()
+        self._warn_if_untrusted()
         return self._shaped((self._record.variance() / self._ess("mean")).sqrt())
 
-    def _warn_if_stuck(self) -> None:
+    def _warn_if_untrusted(self) -> None:
         if self._record.stuck_chains().any():
             warnings.warn(self._problems()[0], stacklevel=3)
+        elif self._record.kept is None and (chains := len(self._record.acceptance)) < _FEWEST_STREAMED_CHAINS:
+            warnings.warn(
+                f"with keep_draws=False errors come from the means of only {chains} chains, and are themselves "
+                f"rough; run at least {_FEWEST_STREAMED_CHAINS}",
+                stacklevel=3,
+            )
 
     def _rhat(self) -> Tensor:
-        return self._record.plain_rhat() if self._record.kept is None else self._by_coordinate(_diagnostics.rank_rhat)
+        return self._record.split_rhat() if self._record.kept is None else self._by_coordinate(_diagnostics.rank_rhat)
 
     def rhat(self) -> Position:
         """Rank-normalised split R-hat, which should be below 1.01. For many short chains, see `nested_rhat`."""
@@ -163,11 +170,11 @@ class Trace:
     def _problems(self, rhat: Tensor | None = None) -> list[str]:
         record = self._record
         if rhat is None:  # Ranking would take longer than many runs do.
-            rhat = record.plain_rhat()
+            rhat = record.split_rhat()
             if record.kept is not None:
                 rhat = self._by_coordinate(lambda draws: _diagnostics.plain_rhat(_diagnostics.split(draws)))
         steps = record.steps * len(record.acceptance)
-        return mixing_problems(rhat, self._labels, record.stuck_chains(), self.divergences, steps)
+        return mixing_problems(rhat, self._labels, record.stuck_chains(), record.frozen(), self.divergences, steps)
 
     def summary(self, most_rows: int = 50) -> str:
         """A table to print, with any problem and its remedy beneath."""

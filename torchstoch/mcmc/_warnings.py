@@ -9,6 +9,7 @@ from ._positions import apply, name_chains
 from ._target import Faults
 
 MOST_RHAT = 1.05
+_MOST_RESTARTED = 0.1
 _COARSEST_STEP = 0.1  # Nats between neighbouring values of the log-density.
 
 
@@ -21,17 +22,28 @@ def warn_of_faults(faults: Faults, stacklevel: int) -> None:
         )
 
 
-def warn_of_resolution(log_prob: Tensor, stacklevel: int) -> None:
+def warn_of_resolution(log_prob: Tensor, dtype: torch.dtype, stacklevel: int) -> None:
     size = float(log_prob.abs().median())
-    if (step := size * torch.finfo(log_prob.dtype).eps) > _COARSEST_STEP:
+    if (step := size * torch.finfo(dtype).eps) > _COARSEST_STEP:
         warnings.warn(
-            f"log_prob is about {size:.0e}, where {log_prob.dtype} has a resolution of {step:.1f} nats, too coarse "
+            f"log_prob is about {size:.0e}, where {dtype} has a resolution of {step:.1f} nats, too coarse "
             "for the accept test; use float64 for the state and the data, or leave out constant terms",
             stacklevel=stacklevel,
         )
 
 
-def mixing_problems(rhat: Tensor, labels: list[str], stuck: Tensor, divergences: int, steps: int) -> list[str]:
+def warn_of_restarts(restarts: int, chains: int, stacklevel: int) -> None:
+    if restarts > _MOST_RESTARTED * chains:
+        warnings.warn(
+            f"warm-up restarted {restarts} of {chains} chains that stayed far below the rest; if they may have been "
+            "in a wide mode that matters, pass restart=False and use ParallelTempering, or else start them better",
+            stacklevel=stacklevel,
+        )
+
+
+def mixing_problems(
+    rhat: Tensor, labels: list[str], stuck: Tensor, frozen: Tensor, divergences: int, steps: int
+) -> list[str]:
     problems = []
     if stuck.any():
         problems.append(
@@ -40,7 +52,12 @@ def mixing_problems(rhat: Tensor, labels: list[str], stuck: Tensor, divergences:
     elif (worst := rhat.nan_to_num(1).max(0)).values > MOST_RHAT:
         problems.append(
             f"the chains have not mixed: R-hat is {worst.values:.2f} for {labels[worst.indices]}; use more warmup and "
-            "draws, HMC if there is a gradient, or ParallelTempering if there are several modes"
+            "draws, HMC if there is a gradient, or ParallelTempering if there are several modes; for many short "
+            "chains, see nested_rhat"
+        )
+    elif frozen.any():
+        problems.append(
+            f"{labels[frozen.byte().argmax()]} never changed in any chain; if it is no constant, check its update"
         )
     if divergences > steps / 1000:
         problems.append(
