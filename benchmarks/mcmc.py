@@ -121,9 +121,11 @@ def max_cut_rows() -> Iterator[list[str]]:
         hot, cold = mcmc.Quadratic.max_cut(edges)._couplings.temperatures()
 
         def peer(ising: Any = ising, **options: Any) -> float:
-            read = partial(SimulatedAnnealingSampler().sample, ising, num_reads=16, num_sweeps=1000, **options)
+            def read(seed: int) -> Any:
+                return SimulatedAnnealingSampler().sample(ising, num_reads=16, num_sweeps=1000, seed=seed, **options)
+
             with ThreadPoolExecutor(2) as pool:
-                energies = [each.record.energy for each in pool.map(lambda own: read(seed=own), (1, 2))]
+                energies = [each.record.energy for each in pool.map(read, (1, 2))]
             return (20_000 - np.mean(energies)) / 2
 
         def anneal(steps: int, seed: int = 0, edges: Any = edges) -> float:

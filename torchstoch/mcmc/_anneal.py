@@ -20,7 +20,7 @@ from ._warnings import warn_of_faults
 _TRIALS = 10
 _CONTINUOUS_RANGE = 1e-6
 _HOT = 1e-30
-_QUENCH = 1e-6  # The last sweeps over a Quadratic only climb, which settles its weakest bonds.
+_QUENCH_SWEEPS = 3
 _FLIPS_BETWEEN_UPDATES = 2**25
 
 
@@ -82,17 +82,16 @@ def anneal(
         # A warm-up that outlasts the run keeps the kernel tuning at its full rate.
         state = kernel.init(log_prob, initial, warmup=2 * steps, constraints=constraints)
         model = quadratic_of(state) if type(kernel) is SingleFlip else None
-        if temperatures is None and model is not None:
-            schedule = _schedule(model._couplings.temperatures(), steps, cooling)
-            schedule[-(steps // 100 + 2) :] *= _QUENCH
-        else:
-            temperatures = _measure_temperatures(kernel, state) if temperatures is None else temperatures
-            schedule = _schedule(temperatures, steps, cooling)
+        if temperatures is None:
+            temperatures = _measure_temperatures(kernel, state) if model is None else model._couplings.temperatures()
+        schedule = _schedule(temperatures, steps, cooling)
         if model is not None and device.type == "cpu":
             points, history = _cool_compiled(model, state, schedule, bar)
-            values = model(points)
         else:
             points, values, history = _cool(kernel, state, schedule, bar)
+        if model is not None:
+            points = _quench(model, points)
+            values = model(points)
     warn_of_faults(state.target.faults, stacklevel=5)
     winner = int(values.argmax())
     return Annealed(apply(lambda each: each[winner], points), float(values[winner]), points, values, schedule, history)
@@ -146,3 +145,11 @@ def _cool_compiled(model: Quadratic, state: State, schedule: Tensor, bar: Any) -
         history.append(model._couplings.cool(spins, best, piece))
         bar.update(len(piece))
     return model._from_spins(best, state.position), torch.cat(history)
+
+
+def _quench(model: Quadratic, points: Tensor) -> Tensor:
+    """Sweeps that only climb, to settle the bonds that are weaker than the last temperature."""
+    spins = model._to_spins(points)
+    for _ in range(_QUENCH_SWEEPS):
+        spins = model._couplings.sweep(spins, 1 / _HOT)
+    return model._from_spins(spins, points)
