@@ -48,11 +48,12 @@ def pcd_step(backend: str, visible: int, hidden: int, batch: int, compiled: bool
             chains.copy_(moved)
 
     if compiled:  # Without fixed addresses, a step that changes its state in place would get no graph.
-        for tensor in [chains, *learner.state.values(), learner.up.weight, learner.down.weight]:
+        for tensor in [chains, *(state := learner.state).values()]:
             torch._dynamo.mark_static_address(tensor)
-        for layer in (learner.up, learner.down):
-            layer.field = lambda inputs, layer=layer: torch.addmm(layer.bias, inputs, layer.weight.T)
-    run = torch.compile(learn, mode="reduce-overhead") if compiled else engine.replayed(learn)
+        # The layers' own tensors are aliases of the state, which would also keep Inductor from making a graph.
+        learner.up.field = lambda inputs: torch.addmm(state["bias"], inputs, state["weight"].T)
+        learner.down.field = lambda inputs: torch.addmm(state["input_bias"], inputs, state["weight"])
+    run = torch.compile(learn, mode="reduce-overhead", dynamic=False) if compiled else engine.replayed(learn)
     return lambda: run(engine.draw(data, rows), SWEEPS, STEP)
 
 
@@ -70,6 +71,7 @@ def step_row(visible: int, hidden: int, batch: int, times: int) -> list[str]:
     plain, compiled, ours, product = (time / times for time in measured.values())
     share = (2 * SWEEPS + 3) * visible * hidden * batch / ours / (len(half) ** 3 / product)
     cells = [f"{time * 1e6:,.0f} ({plain / time:.1f}x)" for time in (plain, compiled, ours)]
+    cells[1] += ", with no graph" * bool(torch._dynamo.utils.counters["inductor"].pop("cudagraph_skips", 0))
     return [f"{visible} x {hidden}, batch {batch}", *cells, f"{share:.0%}"]
 
 

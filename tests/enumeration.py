@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 from scipy.special import log_expit, logsumexp
 
-from torchstoch.nn import DBN, RBM
+from torchstoch.nn import RBM, SigmoidBeliefNet
 
 # A correct sampler fails one such check in about a million seeds.
 MOST_STANDARD_ERRORS = 5
@@ -58,11 +58,15 @@ def log_conditional(layer):
     return log_expit(logits) @ outputs.T + log_expit(-logits) @ (1 - outputs).T
 
 
-def marginal(model: RBM | DBN):
+def marginal(model):
     """P(v) for every visible state."""
     if isinstance(model, RBM):
         return joint(model).sum(1)
-    probabilities = marginal(model.top)
+    if isinstance(model, SigmoidBeliefNet):
+        top, logits = states(model.sizes[-1]), array(model.top_bias)
+        probabilities = np.exp(top @ log_expit(logits) + (1 - top) @ log_expit(-logits))
+    else:
+        probabilities = marginal(model.top).reshape(2 ** model.sizes[-2], -1).sum(1)  # Over any labels.
     for layer in reversed(model.generative):
         probabilities = probabilities @ np.exp(log_conditional(layer))
     return probabilities

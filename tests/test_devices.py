@@ -16,7 +16,7 @@ from torchstoch._backends import select_backend
 from torchstoch._backends.interface import Step, initial_state
 from torchstoch._rows import Rows
 from torchstoch.likelihood import log_likelihood, log_partition
-from torchstoch.nn import DBN, RBM, ContrastiveDivergence
+from torchstoch.nn import DBN, RBM, ContrastiveDivergence, SigmoidBeliefNet
 from torchstoch.training import fit
 from torchstoch.training._stages import Stage
 
@@ -70,6 +70,10 @@ def test_no_step_of_training_or_sampling_leaves_the_gpu_or_reads_from_it():
             rbm.sample_visible(rbm.sample_hidden(data)),
             ContrastiveDivergence(rbm, persistent=True)(data),
             DBN([6, 5, 4], device="cuda").sample(3, 4),
+            DBN([6, 5, 4], visible="gaussian", device="cuda").sample(3, 4),
+            SigmoidBeliefNet([6, 5, 4], device="cuda").sample(3),
+            *(inference := engine.inference(rbm.weight.T, rbm.visible_bias)).moments(hidden, visible),
+            *inference.resample(hidden, rbm.hidden_bias[None], visible, visible, 0.5),
         ]
         with pytest.raises(RuntimeError):  # The check can fail.
             float(results[0].sum())

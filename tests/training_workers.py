@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchstoch._backends import select_backend
 from torchstoch._backends.interface import Step, initial_state
 from torchstoch._team import Team
-from torchstoch.nn import DBN, RBM, ContrastiveDivergence
+from torchstoch.nn import DBN, RBM, ContrastiveDivergence, SigmoidBeliefNet
 from torchstoch.training import fit
 
 SETTINGS = {"epochs": 8, "seed": 0, "progress": False}
@@ -61,6 +61,17 @@ def train_in_every_way(rank, folder):
         fit(RBM(8, 3 + rank), data)
     except ValueError as error:
         results["mismatch"] = str(error)
+    for name, value in {"lr": 0.01 * (1 + rank), "validation": data if rank else None}.items():
+        try:
+            fit(RBM(8, 3), data, **{name: value})
+        except ValueError as error:
+            results["mismatch", name] = str(error)
+    try:
+        fit(RBM(8, 3), data, epochs=1, callback=lambda record: record["no such key"], progress=False)
+    except (KeyError, RuntimeError) as error:
+        results["failed callback"] = str(error)
+    fit(net := SigmoidBeliefNet([8, 6]), data, epochs=40, checkpoint=folder / "sampled.pt", seed=0, progress=False)
+    results["sampled"] = net
     if rank == 0:
         results["alone"] = fit(RBM(8, 3), data, epochs=1, progress=False, distributed=False)
     return results

@@ -40,26 +40,64 @@ def as_tensor(data: Any, name: str) -> Tensor:
     return data.float() if data.dtype in (torch.uint16, torch.uint32, torch.uint64) else data
 
 
+def check_reals(values: Tensor, name: str) -> None:
+    if not values.isfinite().all():
+        raise ValueError(f"{name} contains NaN or infinite values; drop those rows, or give fit or impute a mask")
+
+
 def check_probabilities(values: Tensor, name: str, slack: float = 0.0) -> None:
     """Refuse values outside [0, 1], with the remedy that their range suggests."""
     if values.numel() == 0:
         return
     low, high = map(float, values.detach().aminmax())
     if not (math.isfinite(low) and math.isfinite(high)):
-        raise ValueError(f"{name} contains NaN or infinite values; drop or fill in those rows")
+        check_reals(values, name)
     if low < -slack or high > 1 + slack:
         if low < -slack:
-            remedy = "undo any standardisation, or rescale it to [0, 1]"
+            remedy = "undo any standardisation, rescale it to [0, 1], or build the model with visible='gaussian'"
         else:
             remedy = "divide 8-bit pixels by 255, or turn counts into 0 and 1 with (x > 0)"
         raise ValueError(f"{name} must lie in [0, 1] for binary units, but runs from {low:.7g} to {high:.7g}; {remedy}")
 
 
-class Rows:
-    """Examples that have been checked against a model's visible layer. Sparse data stays sparse."""
+def as_mask(mask: Any, shape: torch.Size) -> Tensor:
+    """`mask` as bools with a row for each example of data of this shape. One row serves for all."""
+    known, size = as_tensor(mask, "mask").detach().to_dense(), math.prod(shape[1:])
+    if known.dtype != torch.bool and not ((known == 0) | (known == 1)).all():
+        raise ValueError("mask must be True or 1 where a value is known and False or 0 in the gaps, but has others")
+    if known.numel() != size and (known.shape[:1] != shape[:1] or known.numel() != shape[0] * size):
+        raise ValueError(
+            f"mask has shape {tuple(known.shape)}, which is neither the data's, {tuple(shape)}, nor a row's"
+        )
+    return known.bool().reshape(-1, size).expand(shape[0], size)
 
-    def __init__(self, data: Any, units: int, name: str = "data") -> None:
-        self.name, self.units = name, units
+
+def as_labels(labels: Any, rows: int, classes: int) -> Tensor:
+    numbers = as_tensor(labels, "labels").detach()
+    if numbers.shape != (rows,):
+        raise ValueError(f"labels has shape {tuple(numbers.shape)}, but there are {rows} rows; give one number a row")
+    whole = numbers.long()
+    if not ((whole == numbers) & (whole >= 0) & (whole < classes)).all():
+        raise ValueError(
+            f"labels must be whole numbers from 0 to {classes - 1}, but run from {numbers.min()} to {numbers.max()}; "
+            "number the classes with numpy.unique(labels, return_inverse=True)"
+        )
+    return whole
+
+
+class Rows:
+    """Examples that have been checked against a model's visible layer. Sparse data stays sparse.
+
+    Attributes:
+        real: They are values for Gaussian units, and not probabilities.
+        known: With a mask, its rows. The data is then a dense copy, whose gaps hold their columns' means.
+        labels: If the user of these rows has set any.
+    """
+
+    def __init__(self, data: Any, units: int, name: str = "data", *, real: bool = False, mask: Any = None) -> None:
+        self.name, self.units, self.real = name, units, real
+        self.known: Rows | None = None
+        self.labels: Tensor | None = None
         table = as_table(data, name)
         if table.ndim == 0 or len(table) == 0:
             raise ValueError(f"{name} has no rows")
@@ -71,9 +109,14 @@ class Rows:
         self.sparse = table.layout != torch.strided
         if self.sparse and table.ndim > 2:
             raise ValueError(f"sparse {name} must have two dimensions, got shape {tuple(table.shape)}")
+        if mask is not None:
+            known = as_mask(mask, table.shape).to(table.device)
+            self.known, self.sparse = Rows(known, units, "mask"), False
+            table = table.to_dense().flatten(1).where(known, 0).to(torch.promote_types(table.dtype, torch.float32))
+            torch.where(known, table, table.sum(0) / known.sum(0).clamp(min=1), out=table)
         self._hold(table if self.sparse else table.flatten(1))
         extremes = [torch.stack(chunk.aminmax()) for chunk in self._value_chunks() if chunk.numel()]
-        check_probabilities(torch.cat(extremes) if extremes else self.values, name)
+        (check_reals if real else check_probabilities)(torch.cat(extremes) if extremes else self.values, name)
 
     def _hold(self, table: Tensor) -> None:
         self.table = to_csr(table) if self.sparse else table
@@ -84,12 +127,18 @@ class Rows:
         """Keep every `size`th row, from row `rank` on."""
         picks = torch.arange(rank, len(self), size, device=self.table.device)
         self._hold(self.table.to_sparse_coo().index_select(0, picks) if self.sparse else self.table[rank::size])
+        self.labels = None if self.labels is None else self.labels[rank::size]
+        if self.known is not None:
+            self.known.keep_shard(rank, size)
 
     def move_to(self, device: torch.device) -> None:
         """Data that would take over half of a GPU's free memory stays where it is, and goes over in batches."""
         size = self.values.nbytes + (self.table.col_indices().nbytes if self.sparse else 0)
         if self.table.device != device and (device.type != "cuda" or size < torch.cuda.mem_get_info(device)[0] / 2):
             self._hold(self.table.to(device))
+        self.labels = None if self.labels is None else self.labels.to(self.table.device)
+        if self.known is not None:
+            self.known.move_to(self.table.device)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -110,7 +159,9 @@ class Rows:
         return take_sparse_rows(self.table, rows, self.longest_row) if self.sparse else self.table[rows]
 
     def draw(self, backend: Backend, rows: Tensor) -> States:
-        """Some rows as binary states; each call draws grey values afresh."""
+        """Some rows as states; each call draws grey values afresh."""
+        if self.real:
+            return backend.cast(self.take(rows))
         return backend.draw(self.take(rows)) if self.sparse else backend.draw(self.table, rows)
 
     def spread(self, count: int) -> Tensor:
@@ -125,9 +176,12 @@ class Rows:
         """Tells one data set from another."""
         indices = [self.table.crow_indices().long(), self.table.col_indices().long()] if self.sparse else []
         checksum = 0
-        for piece in chain(indices, (chunk.float() for chunk in self._value_chunks())):
+        for piece in chain(
+            indices, [] if self.labels is None else [self.labels], (chunk.float() for chunk in self._value_chunks())
+        ):
             checksum = zlib.crc32(piece.contiguous().numpy(force=True).data, checksum)
-        return f"{len(self)} rows with checksum {checksum:08x}"
+        mask = "" if self.known is None else f" and a mask of {self.known.fingerprint()}"
+        return f"{len(self)} rows with checksum {checksum:08x}{mask}"
 
 
 def take_sparse_rows(table: Tensor, rows: Tensor, longest_row: int) -> Tensor:

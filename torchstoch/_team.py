@@ -31,7 +31,8 @@ class Team:
             torch.cuda.set_device(device)  # NCCL sends Python objects from the current device.
         if not dist.is_initialized():
             dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+            if device.type != "cuda":  # After an error, NCCL's would wait for peers that are waiting for this process.
+                atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         return cls(dist.get_rank(), dist.get_world_size(), 1 / dist.get_world_size(), device)
 
     @property
@@ -75,8 +76,10 @@ class Team:
         if self.is_leader:
             try:
                 outcome[0] = work()
-            except (ValueError, OSError) as error:
-                outcome[1] = error
+            except Exception as error:  # Not every exception can be pickled.
+                kind = next((each for each in (ValueError, OSError) if isinstance(error, each)), RuntimeError)
+                dist.broadcast_object_list([None, kind(str(error))], 0)
+                raise
         dist.broadcast_object_list(outcome, 0)
         if outcome[1] is not None:
             raise outcome[1]

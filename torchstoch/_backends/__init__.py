@@ -8,9 +8,12 @@ from torch import Tensor
 from .._checks import check_choice
 from .interface import Backend
 from .plain import PlainBackend
+from .units import BINARY, Units
 
 
-def select_backend(name: str, like: Tensor, generator: torch.Generator | None = None) -> Backend:
+def select_backend(
+    name: str, like: Tensor, generator: torch.Generator | None = None, visible: Units = BINARY
+) -> Backend:
     """The back end called `name` for a model with the parameter `like`; "auto" is the fastest proven one."""
     check_choice("backend", name, ("auto", "numba", "torch", "triton"))
     if generator is not None and not isinstance(generator, torch.Generator):
@@ -21,9 +24,11 @@ def select_backend(name: str, like: Tensor, generator: torch.Generator | None = 
             f"use torch.Generator('{like.device}')"
         )
     dtype = torch.promote_types(like.dtype, torch.float32)
+    if visible.kind != "binary" and name in ("numba", "triton"):
+        raise ValueError(f"backend={name!r} needs binary units, and the model's are {visible.kind}; use backend='auto'")
     if name == "triton":
         return _triton_backend(like, dtype, generator)
-    compiled = like.device.type == "cpu" and dtype == torch.float32
+    compiled = like.device.type == "cpu" and dtype == torch.float32 and visible.kind == "binary"
     if name == "numba" and not compiled:
         raise ValueError(
             f"backend='numba' needs a float32 model on the CPU, got {like.dtype} on {like.device}; use backend='auto'"

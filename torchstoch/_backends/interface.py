@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._team import Team
+from .units import BINARY, Units
 
 States = Any
-"""Rows of binary units in a back end's own format, which has `len`."""
+"""Rows of units in a back end's own format, which has `len`. Only the plain back end has any but binary ones."""
 
 LearnerState = dict[str, Tensor]
 """What a learner carries from step to step, the same on every back end; see `initial_state`."""
@@ -36,13 +37,19 @@ class Step(NamedTuple):
     epsilon: float
 
 
-Learn = Callable[[States, int, Step], None]
-"""One step of training, from a batch, a number of sweeps and the settings."""
+Learn = Callable[..., None]
+"""One step of training, from a batch, a number of sweeps, the settings, and perhaps the batch's labels."""
 
 
-def initial_state(weight: Tensor, bias: Tensor, input_bias: Tensor | None = None) -> LearnerState:
-    """The state of a learner that starts at these parameters. Only a machine has an `input_bias`."""
-    state = {"weight": weight, "bias": bias} | ({} if input_bias is None else {"input_bias": input_bias})
+def initial_state(
+    weight: Tensor, bias: Tensor, input_bias: Tensor | None = None, log_sd: Tensor | None = None
+) -> LearnerState:
+    """The state of a learner that starts at a `weight` and a `bias`.
+
+    A machine also has an `input_bias`, and with Gaussian inputs their `log_sd`; its state then needs a `least_log_sd`.
+    """
+    parameters = {"weight": weight, "bias": bias, "input_bias": input_bias, "log_sd": log_sd}
+    state = {name: value for name, value in parameters.items() if value is not None}
     state |= {f"{name}_square": torch.ones_like(value) for name, value in state.items()}
     return state | {
         "input_offset": weight.new_zeros(weight.shape[1]),
@@ -51,7 +58,7 @@ def initial_state(weight: Tensor, bias: Tensor, input_bias: Tensor | None = None
 
 
 class Layer(ABC):
-    """Independent binary outputs, each on with probability σ(bias + weight @ inputs)."""
+    """Independent outputs at the fields bias + weight @ inputs. A binary one is on with probability σ(field)."""
 
     @abstractmethod
     def sample(self, inputs: States) -> States: ...
@@ -59,6 +66,27 @@ class Layer(ABC):
     @abstractmethod
     def log_prob(self, inputs: States, outputs: States) -> Tensor:
         """log p(outputs | inputs) for each row, in float64."""
+
+
+class Inference(ABC):
+    """What the outputs of a directed layer say about its inputs and its weights."""
+
+    @abstractmethod
+    def resample(
+        self, inputs: States, priors: Tensor, outputs: States, known: States | None = None, beta: float = 1.0
+    ) -> tuple[States, Tensor]:
+        """Redraw each input in turn, in proportion to its prior times p(known outputs | inputs) to the power `beta`.
+
+        `priors` are logits, in one row for each example or one for all. Returns the new inputs, and the log of that
+        probability at them, in float64.
+        """
+
+    @abstractmethod
+    def moments(self, inputs: States, outputs: States) -> tuple[Tensor, Tensor]:
+        """Draw γ ~ PG(1, field), and return for each output Σ γ h hᵀ and Σ (v − ½) h over the rows.
+
+        h is the inputs followed by a 1, and the first sum is its lower triangle, row by row.
+        """
 
 
 class Machine(ABC):
@@ -104,6 +132,9 @@ class LayerLearner(Learner):
 
 class MachineLearner(Learner):
     @abstractmethod
+    def sample_inputs(self, hidden: States) -> States: ...
+
+    @abstractmethod
     def learn(self, data: States, hidden: States, sweeps: int, step: Step) -> tuple[States, States]:
         """Advance the chains from `hidden`, then descend mean F(data) − mean F(chains).
 
@@ -142,13 +173,28 @@ class Backend(ABC):
     def to_tensor(self, states: States, units: int) -> Tensor: ...
 
     @abstractmethod
-    def layer(self, weight: Tensor, bias: Tensor) -> Layer: ...
+    def where(self, mask: States, chosen: States, otherwise: States) -> States: ...
+
+    def states_of(self, values: Tensor, units: Units) -> States:
+        """Binary units draw their values as probabilities, and others hold them."""
+        return self.draw(values) if units.kind == "binary" else self.cast(values)
+
+    def draw_at(self, fields: Tensor, units: Units) -> States:
+        return self.draw(fields.sigmoid())
 
     @abstractmethod
-    def machine(self, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor) -> Machine: ...
+    def layer(self, weight: Tensor, bias: Tensor, inputs: Units = BINARY, outputs: Units = BINARY) -> Layer: ...
 
     @abstractmethod
-    def layer_learner(self, state: LearnerState) -> LayerLearner: ...
+    def machine(
+        self, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor, visible: Units = BINARY
+    ) -> Machine: ...
 
     @abstractmethod
-    def machine_learner(self, state: LearnerState) -> MachineLearner: ...
+    def inference(self, weight: Tensor, bias: Tensor, outputs: Units = BINARY) -> Inference: ...
+
+    @abstractmethod
+    def layer_learner(self, state: LearnerState, inputs: Units = BINARY, outputs: Units = BINARY) -> LayerLearner: ...
+
+    @abstractmethod
+    def machine_learner(self, state: LearnerState, visible: Units = BINARY) -> MachineLearner: ...

@@ -4,14 +4,10 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
-from .interface import Backend, Layer, LayerLearner, Learner, LearnerState, Machine, MachineLearner, Step
-
-
-def softplus(field: Tensor) -> Tensor:
-    """log(1 + exp(field)). PyTorch's own turns linear at 20, which is an error of 2e-9 in float64."""
-    return -logsigmoid(-field)
+from .interface import Backend, Inference, Layer, LayerLearner, Learner, LearnerState, Machine, MachineLearner, Step
+from .plain_inference import PlainInference
+from .units import BINARY, GaussianUnits, Units, softplus
 
 
 class PlainBackend(Backend):
@@ -35,45 +31,59 @@ class PlainBackend(Backend):
     def to_tensor(self, states: Tensor, units: int) -> Tensor:
         return states
 
-    def layer(self, weight: Tensor, bias: Tensor) -> Layer:
-        return _Layer(self, weight, bias)
+    def where(self, mask: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+        return chosen.where(mask > 0, otherwise)
 
-    def machine(self, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor) -> Machine:
-        return _Machine(self, weight, hidden_bias, visible_bias)
+    def draw_at(self, fields: Tensor, units: Units) -> Tensor:
+        return units.frozen(self.cast).draw(self.cast(fields), self.generator)
 
-    def layer_learner(self, state: LearnerState) -> LayerLearner:
-        return _LayerLearner(self, state)
+    def layer(self, weight: Tensor, bias: Tensor, inputs: Units = BINARY, outputs: Units = BINARY) -> Layer:
+        return _Layer(self, weight, bias, inputs, outputs)
 
-    def machine_learner(self, state: LearnerState) -> MachineLearner:
-        return _MachineLearner(self, state)
+    def machine(self, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor, visible: Units = BINARY) -> Machine:
+        return _Machine(self, weight, hidden_bias, visible_bias, visible)
+
+    def inference(self, weight: Tensor, bias: Tensor, outputs: Units = BINARY) -> Inference:
+        return PlainInference(self.cast(weight), self.cast(bias), outputs.frozen(self.cast), self.generator)
+
+    def layer_learner(self, state: LearnerState, inputs: Units = BINARY, outputs: Units = BINARY) -> LayerLearner:
+        return _LayerLearner(self, state, inputs, outputs)
+
+    def machine_learner(self, state: LearnerState, visible: Units = BINARY) -> MachineLearner:
+        return _MachineLearner(self, state, visible)
 
 
 class _Layer(Layer):
-    def __init__(self, backend: PlainBackend, weight: Tensor, bias: Tensor) -> None:
+    def __init__(self, backend: PlainBackend, weight: Tensor, bias: Tensor, inputs: Units, outputs: Units) -> None:
         self.backend, self.weight, self.bias = backend, backend.cast(weight), backend.cast(bias)
+        self.inputs, self.outputs = inputs.frozen(backend.cast), outputs.frozen(backend.cast)
 
     def field(self, inputs: Tensor) -> Tensor:
         # `out` keeps a caller's autocast away; half-precision fields would bias the draws.
-        return torch.addmm(self.bias, inputs, self.weight.T, out=inputs.new_empty(len(inputs), len(self.bias)))
+        fields = inputs.new_empty(len(inputs), len(self.bias))
+        return torch.addmm(self.bias, self.inputs.statistic(inputs), self.weight.T, out=fields)
 
-    def probabilities(self, inputs: Tensor) -> Tensor:
-        return self.field(inputs).sigmoid_()
+    def expected(self, inputs: Tensor) -> Tensor:
+        return self.outputs.expected_statistic(self.field(inputs))
 
     def sample(self, inputs: Tensor) -> Tensor:
-        return self.backend.draw(self.probabilities(inputs))
+        return self.outputs.draw(self.field(inputs), self.backend.generator)
 
     def log_prob(self, inputs: Tensor, outputs: Tensor) -> Tensor:
-        return logsigmoid(self.field(inputs) * (2 * outputs - 1)).sum(-1, dtype=torch.float64)
+        return self.outputs.log_prob(self.field(inputs), outputs).sum(-1, dtype=torch.float64)
 
 
 class _Machine(Machine):
     up: _Layer
     down: _Layer
 
-    def __init__(self, backend: PlainBackend, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor) -> None:
+    def __init__(
+        self, backend: PlainBackend, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor, visible: Units
+    ) -> None:
         self.backend = backend
-        self.up = _Layer(backend, weight, hidden_bias)
-        self.down = _Layer(backend, self.up.weight.T, visible_bias)
+        self.up = _Layer(backend, weight, hidden_bias, visible, BINARY)
+        self.down = _Layer(backend, self.up.weight.T, visible_bias, BINARY, visible)
+        self.units = self.up.inputs
 
     def gibbs(self, visible: Tensor, sweeps: int) -> Tensor:
         for _ in range(sweeps):
@@ -81,8 +91,9 @@ class _Machine(Machine):
         return visible
 
     def free_energy(self, visible: Tensor) -> Tensor:
-        hidden_part = softplus(self.up.field(visible)).sum(-1, dtype=torch.float64)
-        return -(visible * self.down.bias).sum(-1, dtype=torch.float64) - hidden_part
+        visible_terms = self.units.statistic(visible) * self.down.bias + self.units.log_base(visible)
+        hidden_terms = softplus(self.up.field(visible))
+        return -visible_terms.sum(-1, dtype=torch.float64) - hidden_terms.sum(-1, dtype=torch.float64)
 
     def anneal(self, visible: Tensor, betas: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:
         base = self.backend.cast(base)
@@ -92,17 +103,19 @@ class _Machine(Machine):
             field = self.up.field(visible)
             tempered = beta * field
             change = softplus(tempered) - softplus(before * field)
-            log_weights += change.sum(-1) + (beta - before) * (visible * bias_gap).sum(-1)
+            log_weights += change.sum(-1) + (beta - before) * (self.units.statistic(visible) * bias_gap).sum(-1)
             hidden = self.backend.draw(tempered.sigmoid_())
-            visible = self.backend.draw(base.lerp(self.down.field(hidden), beta).sigmoid_())
+            visible = self.units.draw(base.lerp(self.down.field(hidden), beta), self.backend.generator)
         return visible, log_weights
 
 
 class _Learner(Learner):
-    def __init__(self, backend: PlainBackend, state: LearnerState) -> None:
+    def __init__(self, backend: PlainBackend, state: LearnerState, inputs: Units, outputs: Units) -> None:
         self.backend = backend
         self.state = {name: backend.cast(value).clone() for name, value in state.items()}
-        self.up = _Layer(backend, self.state["weight"], self.state["bias"])
+        if isinstance(inputs, GaussianUnits) and "log_sd" in state:
+            inputs = GaussianUnits(inputs.center, self.state["log_sd"])
+        self.up = _Layer(backend, self.state["weight"], self.state["bias"], inputs, outputs)
 
     def sample(self, inputs: Tensor) -> Tensor:
         return self.up.sample(inputs)
@@ -130,29 +143,44 @@ class _Learner(Learner):
 
 class _LayerLearner(_Learner, LayerLearner):
     def learn(self, inputs: Tensor, targets: Tensor, step: Step) -> None:
+        errors = (self.up.outputs.statistic(targets) - self.up.expected(inputs)) / len(inputs)
+        inputs = self.up.inputs.statistic(inputs)
         self.backend.team.average(input_mean := inputs.mean(0))
         self.state["input_offset"].lerp_(input_mean, step.offset_share)
-        self._ascend_layer(inputs, (targets - self.up.probabilities(inputs)) / len(inputs), step)
+        self._ascend_layer(inputs, errors, step)
 
 
 class _MachineLearner(_Learner, MachineLearner):
-    def __init__(self, backend: PlainBackend, state: LearnerState) -> None:
-        super().__init__(backend, state)
-        self.down = _Layer(backend, self.state["weight"].T, self.state["input_bias"])
+    def __init__(self, backend: PlainBackend, state: LearnerState, visible: Units) -> None:
+        super().__init__(backend, state, visible, BINARY)
+        self.down = _Layer(backend, self.state["weight"].T, self.state["input_bias"], BINARY, self.up.inputs)
+
+    def sample_inputs(self, hidden: Tensor) -> Tensor:
+        return self.down.sample(hidden)
 
     def learn(self, data: Tensor, hidden: Tensor, sweeps: int, step: Step) -> tuple[Tensor, Tensor]:
         for _ in range(sweeps):
             visible = self.down.sample(hidden)
-            negative = self.up.probabilities(visible)
+            negative = self.up.expected(visible)
             hidden = self.backend.draw(negative)
-        positive = self.up.probabilities(data)
+        positive = self.up.expected(data)
+        data, dreams = self.up.inputs.statistic(data), self.up.inputs.statistic(visible)
+        if "log_sd" in self.state:
+            self._ascend_sd(data, positive, step)
 
-        data_mean, positive_mean, chain_mean = data.mean(0), positive.mean(0), visible.mean(0)
+        data_mean, positive_mean, chain_mean = data.mean(0), positive.mean(0), dreams.mean(0)
         self.backend.team.average(data_mean, positive_mean, chain_mean)
         self.state["input_offset"].lerp_(data_mean, step.offset_share)
         offset = self.state["output_offset"].lerp_(positive_mean, step.offset_share)
         errors = torch.cat([(positive - offset) / len(data), (offset - negative) / len(visible)])
-        change = self._ascend_layer(torch.cat([data, visible]), errors, step)
+        change = self._ascend_layer(torch.cat([data, dreams]), errors, step)
         self._ascend("input_bias", data_mean - chain_mean, step)
         self.state["input_bias"].addmv_(change.T, offset, alpha=-1)
         return visible, hidden
+
+    def _ascend_sd(self, statistics: Tensor, hidden: Tensor, step: Step) -> None:
+        """Z does not depend on the sd, so its gradient needs no chains."""
+        gradient = (statistics * (statistics - self.down.field(hidden))).mean(0) - 1
+        self.backend.team.average(gradient)
+        self._ascend("log_sd", gradient, step)
+        self.state["log_sd"].clamp_(min=self.state["least_log_sd"])

@@ -7,19 +7,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._backends.interface import Backend, States
-from .._backends.plain import softplus
 from ..nn import RBM
 from ._estimate import log_mean_exp
 
 _STEPS_BETWEEN_UPDATES = 200
 _SCOUTS = 32
 _SCOUT_SWEEPS = 100
+_FAR_FIELD = 10.0
 REVERSE_CHAINS_PER_ROW = 2
-
-
-def base_from(examples: Tensor) -> Tensor:
-    """The biases of independent units at the rates of these examples, smoothed to stay finite."""
-    return torch.logit((examples.sum(0) + 1) / (len(examples) + 2))
 
 
 class Annealer:
@@ -27,9 +22,11 @@ class Annealer:
 
     def __init__(self, rbm: RBM, base: Tensor, backend: Backend, chains: int, steps: int, progress: bool) -> None:
         self.rbm, self.backend, self.chains, self.steps, self.progress = rbm, backend, chains, steps, progress
-        self.machine = backend.machine(rbm.weight, rbm.hidden_bias, rbm.visible_bias)
+        self.machine, self.units = rbm._machine(backend), rbm._units.frozen(backend.cast)
         self.base = backend.cast(base)
-        self.base_log_partition = float(softplus(self.base.double()).sum()) + rbm.n_hidden * math.log(2)
+        self.base_log_partition = float(self.units.log_normalizer(self.base.double()).sum()) + rbm.n_hidden * math.log(
+            2
+        )
 
     def forward(self) -> tuple[float, float]:
         """log Z and its standard error. The estimate of Z is unbiased, so that of log Z tends to be low."""
@@ -47,19 +44,21 @@ class Annealer:
 
     def scout(self) -> "Annealer":
         """A cheaper annealer, based in the deepest mode that chains find from starts unlike this one's base."""
-        backend, rates = self.backend, self.base.sigmoid()
-        starts = torch.stack([1 - rates, *(torch.full_like(rates, chance) for chance in (0, 0.5, 1))])
-        ends = self.machine.gibbs(backend.draw(starts.repeat(_SCOUTS // len(starts), 1)), _SCOUT_SWEEPS)
-        deepest = backend.to_tensor(ends, len(rates))[self.machine.free_energy(ends).argmin()]
-        nearby = self.machine.gibbs(backend.draw(deepest.expand(_SCOUTS, -1)), _SCOUT_SWEEPS // 10)
-        base = base_from(backend.to_tensor(nearby, len(rates)))
+        backend, size = self.backend, len(self.base)
+        starts = torch.stack(
+            [-self.base, *(torch.full_like(self.base, field) for field in (-_FAR_FIELD, 0, _FAR_FIELD))]
+        )
+        ends = self.machine.gibbs(backend.draw_at(starts.repeat(_SCOUTS // len(starts), 1), self.units), _SCOUT_SWEEPS)
+        deepest = backend.to_tensor(ends, size)[self.machine.free_energy(ends).argmin()]
+        nearby = self.machine.gibbs(backend.states_of(deepest.expand(_SCOUTS, -1), self.units), _SCOUT_SWEEPS // 10)
+        base = self.units.fields_for(backend.to_tensor(nearby, size))
         return Annealer(self.rbm, base, backend, _SCOUTS, self.steps // 10 + 1, self.progress)
 
     def _betas(self) -> Tensor:
         return torch.linspace(0, 1, self.steps + 1, dtype=torch.float64)
 
     def _base_draws(self) -> States:
-        return self.backend.draw(self.base.sigmoid().expand(self.chains, -1))
+        return self.backend.draw_at(self.base.expand(self.chains, -1), self.units)
 
     def _run(self, visible: States, betas: Tensor, label: str) -> tuple[States, Tensor]:
         log_weights = torch.zeros(len(visible), dtype=torch.float64, device=self.backend.device)

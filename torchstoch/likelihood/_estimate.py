@@ -14,8 +14,8 @@ class Estimate:
         value: The estimate.
         stderr: Its Monte Carlo standard error, which is 0 for an exact value. It says how much another seed
             would change `value`; it covers neither bias nor the choice of test rows.
-        method: How log Z was found: "exact", "ais" or "reverse".
-        bound: For a DBN's likelihood, the variational lower bound, which `value` tightens.
+        method: How log Z, or the sum over hidden units, was found: "exact", "ais" or "reverse".
+        bound: For the likelihood of a net with directed layers, the lower bound which `value` tightens.
         per_example: For a likelihood, that of each row, in float64.
     """
 

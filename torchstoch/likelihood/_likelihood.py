@@ -1,4 +1,4 @@
-"""The log-likelihood of binary data."""
+"""The log-likelihood of data."""
 
 import math
 from typing import Any
@@ -10,22 +10,22 @@ from tqdm.auto import tqdm
 from .._backends.interface import Backend
 from .._checks import check_count, memory_advice
 from .._rows import Rows
-from ..nn import DBN, RBM
-from ..serialization import describe
+from ..nn import DBN, RBM, SigmoidBeliefNet
+from ._directed import directed_log_likelihood
 from ._estimate import Estimate, log_mean_exp
-from ._partition import CHAINS, STEPS, estimate_log_partition, prepare, top_of
+from ._partition import estimate_log_partition, prepare, top_of
 
 _CHUNK_ENTRIES = 2**23
 
 
 @memory_advice("chains")
 def log_likelihood(
-    model: RBM | DBN,
+    model: RBM | DBN | SigmoidBeliefNet,
     data: Any,
     *,
     method: str = "auto",
-    chains: int = CHAINS,
-    steps: int = STEPS,
+    chains: int | None = None,
+    steps: int | None = None,
     samples: int = 500,
     seed: int | None = None,
     progress: bool = True,
@@ -35,11 +35,15 @@ def log_likelihood(
 
     For an RBM this is −F(v) − log Z. For a DBN, hidden layers h are drawn from the recognition weights q, with
     weights w = P(v, h) / q(h | v). `bound` is the mean of log w, and `value` is the log of the mean of w. Given
-    log Z, both are lower bounds in expectation, and `value` rises to the truth with `samples`.
+    log Z, both are lower bounds in expectation, and `value` rises to the truth with `samples`. Labels in the
+    top RBM are summed over.
+
+    For a SigmoidBeliefNet, w comes from AIS over each row's hidden units, by default 2 `chains` of 1,000 `steps`, and
+    `value` rises to the truth with both. Hidden layers of up to 12 units are summed over exactly.
 
     Args:
-        model: An RBM or a DBN.
-        data: Zeros and ones, in any form that `fit` takes. Use `datasets.binarize` on grey values.
+        data: In any form that `fit` takes. Binary units need zeros and ones; use `datasets.binarize` on grey values.
+            For Gaussian units the result is a log-density, in the data's own units.
         method: How to find log Z. It and the remaining arguments are as for `log_partition`.
         samples: For a DBN, the draws of the hidden layers for each row.
 
@@ -50,12 +54,14 @@ def log_likelihood(
     """
     engine, seed = prepare(model, backend, seed)
     samples = check_count("samples", samples, 2)
-    rows = Rows(data, model.n_visible)
-    if not rows.is_binary():
+    rows = model._rows(data)
+    if not (rows.real or rows.is_binary()):
         raise ValueError(
             "data has values strictly between 0 and 1, and only binary rows have a likelihood; "
             "draw them once with torchstoch.datasets.binarize(data, seed=0)"
         )
+    if isinstance(model, SigmoidBeliefNet):
+        return directed_log_likelihood(model, rows, engine, method, chains, steps, progress)
     log_z = estimate_log_partition(model, rows, engine, method, chains, steps, seed, progress)
     tight, loose, variance = _unnormalised_log_probs(model, rows, engine, samples, progress)
     return Estimate(
@@ -67,14 +73,12 @@ def log_likelihood(
     )
 
 
+@torch.no_grad()
 def _unnormalised_log_probs(
     model: RBM | DBN, rows: Rows, backend: Backend, samples: int, progress: bool
 ) -> tuple[Tensor, ...]:
     """For each row: the estimate of log (Z P(row)), its lower bound, and the variance of the estimate."""
-    top = top_of(model)
-    machine = backend.machine(top.weight, top.hidden_bias, top.visible_bias)
-    directed = model._directed_layers() if isinstance(model, DBN) else []
-    layers = [[backend.layer(half.weight, half.bias) for half in halves] for halves in directed]
+    machine, layers = top_of(model)._machine(backend), model._samplers(backend) if isinstance(model, DBN) else []
     samples = samples if layers else 1
 
     def log_weights(picks: Tensor, repeats: int) -> Tensor:
@@ -84,10 +88,13 @@ def _unnormalised_log_probs(
             causes = up.sample(states)
             result += down.log_prob(causes, states) - up.log_prob(states, causes)
             states = causes
+        if isinstance(model, DBN) and model.classes:
+            result += model._label_logits(backend.to_tensor(states, model.sizes[-2])).logsumexp(1)
+            return result.view(len(picks), repeats)
         return (result - machine.free_energy(states)).view(len(picks), repeats)
 
     results = []
-    capacity = max(1, _CHUNK_ENTRIES // max(describe(model)[1]))
+    capacity = max(1, _CHUNK_ENTRIES // max(model.sizes))
     with tqdm(desc="likelihood", total=len(rows), unit="row", delay=1, leave=False, disable=not progress) as bar:
         for picks in torch.arange(len(rows)).split(max(1, capacity // samples)):
             pieces = [log_weights(picks, min(capacity, samples - done)) for done in range(0, samples, capacity)]

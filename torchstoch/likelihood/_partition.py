@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends import select_backend
 from .._backends.interface import Backend, States
 from .._checks import check_choice, check_count, check_finite, memory_advice
 from .._rows import Rows
 from .._seeds import derive_generator, derive_seed, resolve_seed
-from ..nn import DBN, RBM
+from ..nn import DBN, RBM, SigmoidBeliefNet
+from ..nn._belief_net import BeliefNet
 from ..serialization import describe
-from ._annealing import REVERSE_CHAINS_PER_ROW, Annealer, base_from
+from ._annealing import REVERSE_CHAINS_PER_ROW, Annealer
 from ._estimate import Estimate
-from ._exact import AUTOMATIC_UNITS, exact_log_partition
+from ._exact import AUTOMATIC_UNITS, exact_log_partition, summed_units
 
-CHAINS = 256
-STEPS = 10_000
+_CHAINS = 256
+_STEPS = 10_000
 _BASE_ROWS = 2000
 _FEWEST_BASE_ROWS = 100  # Fewer rows say less about the model's rates than its biases do.
 _UNTRUSTED_STDERR = 1.0
@@ -28,17 +28,17 @@ _MISSED_MODE = 1.0
 
 @memory_advice("chains")
 def log_partition(
-    model: RBM | DBN,
+    model: RBM | DBN | SigmoidBeliefNet,
     data: Any = None,
     *,
     method: str = "auto",
-    chains: int = CHAINS,
-    steps: int = STEPS,
+    chains: int | None = None,
+    steps: int | None = None,
     seed: int | None = None,
     progress: bool = True,
     backend: str = "auto",
 ) -> Estimate:
-    """log Z of an RBM, or of the top RBM of a DBN.
+    """log Z of an RBM, or of the top RBM of a DBN. That of a SigmoidBeliefNet is 0.
 
     AIS tends to come out low, which flatters a model, and reverse AIS high, but they are no guaranteed bracket:
     the reverse one bounds the likelihood of the annealing process, which only approaches the model. If the two
@@ -47,13 +47,12 @@ def log_partition(
     the result comes from AIS into that mode, with a warning.
 
     Args:
-        model: An RBM or a DBN.
         data: Rows like those the model was trained on, in any form that `fit` takes. AIS starts from independent
             units at their rates, or without them at the visible biases. Reverse AIS starts at the rows.
         method: "exact" sums over the smaller layer, of at most 30 units. "ais" and "reverse" anneal. "auto" is
             exact up to 20 units and AIS beyond.
-        chains: The number of annealing runs.
-        steps: The temperatures in each run, with one Gibbs sweep at each.
+        chains: The number of annealing runs; by default 256.
+        steps: The temperatures in each run, with one Gibbs sweep at each; by default 10,000.
         seed: For a repeatable estimate; by default one is drawn from PyTorch's global generator.
         progress: Show a bar for work that takes over a second.
         backend: As for `RBM.gibbs`.
@@ -66,7 +65,9 @@ def log_partition(
         ('exact', True)
     """
     engine, seed = prepare(model, backend, seed)
-    rows = None if data is None else Rows(data, model.n_visible)
+    if isinstance(model, SigmoidBeliefNet):
+        return Estimate(0.0, 0.0, "exact")
+    rows = None if data is None else model._rows(data)
     return estimate_log_partition(model, rows, engine, method, chains, steps, seed, progress)
 
 
@@ -74,12 +75,12 @@ def top_of(model: RBM | DBN) -> RBM:
     return model if isinstance(model, RBM) else model.top
 
 
-def prepare(model: RBM | DBN, backend: str, seed: int | None) -> tuple[Backend, int]:
+def prepare(model: BeliefNet, backend: str, seed: int | None) -> tuple[Backend, int]:
     """Check the model, and return a back end on a private random stream, with the seed of that stream."""
     describe(model)
     check_finite(model)
     seed = resolve_seed(seed)
-    engine = select_backend(backend, top_of(model).weight)
+    engine = model._backend(backend)
     engine.reseed(derive_seed(seed, "likelihood"))
     return engine, seed
 
@@ -89,16 +90,17 @@ def estimate_log_partition(
     rows: Rows | None,
     backend: Backend,
     method: str,
-    chains: int,
-    steps: int,
+    chains: int | None,
+    steps: int | None,
     seed: int,
     progress: bool,
 ) -> Estimate:
     check_choice("method", method, ("auto", "exact", "ais", "reverse"))
-    chains, steps = check_count("chains", chains, 2), check_count("steps", steps)
+    chains = _CHAINS if chains is None else check_count("chains", chains, 2)
+    steps = _STEPS if steps is None else check_count("steps", steps)
     rbm = top_of(model)
     if method == "auto":
-        method = "exact" if min(rbm.n_visible, rbm.n_hidden) <= AUTOMATIC_UNITS else "ais"
+        method = "exact" if summed_units(rbm) <= AUTOMATIC_UNITS else "ais"
     if method == "exact":
         return Estimate(exact_log_partition(rbm, progress), 0.0, method)
     if method == "reverse" and rows is None:
@@ -107,16 +109,18 @@ def estimate_log_partition(
     def lifted(picks: Tensor) -> States:
         assert rows is not None
         states = rows.draw(backend, picks)
-        for up, _ in model._directed_layers() if isinstance(model, DBN) else []:
-            states = backend.layer(up.weight, up.bias).sample(states)
-        return states
+        if isinstance(model, RBM):
+            return states
+        for up, _ in model._samplers(backend):
+            states = up.sample(states)
+        return model._top_states(backend, states)
 
     # A base that was fitted to the rows where reverse chains start would flatter them.
     shuffle = torch.randperm(0 if rows is None else len(rows), generator=derive_generator(seed, "examples"))
     starts = max(2, chains // REVERSE_CHAINS_PER_ROW) if method == "reverse" else 0
     base, base_rows = rbm.visible_bias.detach(), shuffle[starts : starts + _BASE_ROWS]
     if len(base_rows) >= _FEWEST_BASE_ROWS:
-        base = base_from(backend.to_tensor(lifted(base_rows), rbm.n_visible))
+        base = rbm._units.frozen(backend.cast).fields_for(backend.to_tensor(lifted(base_rows), rbm.n_visible))
     annealer = Annealer(rbm, base, backend, chains, steps, progress)
     if method == "ais":
         value, stderr = annealer.forward()

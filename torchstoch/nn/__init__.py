@@ -1,7 +1,9 @@
-"""Belief nets with binary units, and the loss that trains them in your own loop."""
+"""Belief nets, and the loss that trains an RBM in your own loop."""
 
+from ._belief_net import Imputation
 from ._contrastive_divergence import ContrastiveDivergence
 from ._dbn import DBN
 from ._rbm import RBM
+from ._sigmoid_belief_net import SigmoidBeliefNet
 
-__all__ = ["DBN", "RBM", "ContrastiveDivergence"]
+__all__ = ["DBN", "RBM", "ContrastiveDivergence", "Imputation", "SigmoidBeliefNet"]

@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._backends import select_backend
 from .._checks import check_count
-from ._inputs import as_probabilities
 from ._rbm import RBM
 
 
@@ -60,11 +58,11 @@ class ContrastiveDivergence(nn.Module):
 
     def forward(self, batch: Tensor) -> Tensor:
         rbm = self.rbm
-        batch = as_probabilities(batch, rbm.n_visible, rbm.weight, "batch", may_stall=self._is_first_batch)
+        batch = rbm._as_visible(batch, "batch", may_stall=self._is_first_batch)
         batch, self._is_first_batch = batch.reshape(-1, rbm.n_visible), False
         if len(batch) == 0:
             raise ValueError("batch has no rows")
-        data = select_backend("torch", rbm.weight, self.generator).draw(batch)
+        data = rbm._backend("torch", self.generator).states_of(batch, rbm._units)
         starts = self.chain_states
         if starts is None:
             starts = data[torch.arange(self.chains or len(data), device=data.device) % len(data)]

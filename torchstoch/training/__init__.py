@@ -1,5 +1,6 @@
-"""Training of RBMs and deep belief nets."""
+"""Training of belief nets, and of the classifiers that are made from them."""
 
+from ._fine_tune import fine_tune
 from ._fit import fit
 
-__all__ = ["fit"]
+__all__ = ["fine_tune", "fit"]

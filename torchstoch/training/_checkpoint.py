@@ -8,11 +8,11 @@ from typing import Any
 from .._archive import Pace, check_same_run
 from .._files import PathLike, remove_partial_writes
 from .._team import Team
-from ..nn import DBN, RBM
+from ..nn._belief_net import BeliefNet
 from ..serialization import describe, read_file, write_file
 
 
-def _fingerprint(model: RBM | DBN) -> str:
+def _fingerprint(model: BeliefNet) -> str:
     """Tells starting weights apart. All new models are alike, so that a script can resume without seeding one."""
     values = model.state_dict()
     if not any(value.any() for name, value in values.items() if name.endswith("bias")):
@@ -47,7 +47,7 @@ class Checkpoint:
             )
         return model, saved
 
-    def begin(self, model: RBM | DBN, settings: dict[str, Any]) -> None:
+    def begin(self, model: BeliefNet, settings: dict[str, Any]) -> None:
         """Give `model` the saved weights, if there are any and they are of this run."""
         self.identity |= {"model": str(describe(model)), **settings, "start": _fingerprint(model)}
         if self.saved is None:
@@ -58,7 +58,7 @@ class Checkpoint:
         check_same_run(self.path, theirs, self.identity)
         model.load_state_dict(self.model.state_dict())
 
-    def rewind(self, model: RBM | DBN) -> None:
+    def rewind(self, model: BeliefNet) -> None:
         """Give `model` the weights in the file, by which a later call will know it."""
         if self.team.is_leader and self.path.is_file():
             model.load_state_dict(read_file(self.path)[0].state_dict())
@@ -66,6 +66,6 @@ class Checkpoint:
     def is_due(self) -> bool:
         return self.team.from_leader(self.pace.is_due)
 
-    def write(self, model: RBM | DBN, training: dict[str, Any]) -> None:
+    def write(self, model: BeliefNet, training: dict[str, Any]) -> None:
         write = partial(write_file, self.path, model, training | {"identity": self.identity})
         self.team.from_leader(lambda: self.pace.run(write))

@@ -1,51 +1,39 @@
-"""`fit`: its arguments, their checks and their defaults."""
+"""`fit`: its arguments, and the run that they describe."""
 
-import math
+from dataclasses import asdict
 from typing import Any
 
-import torch
-
-from .._backends import select_backend
-from .._checks import check_count, check_finite, check_number, memory_advice
+from .._checks import check_finite, memory_advice
 from .._files import PathLike
-from .._rows import Rows
+from .._rows import as_labels
 from .._seeds import resolve_seed
 from .._team import Team
-from ..nn import DBN, RBM
+from ..nn import DBN, RBM, SigmoidBeliefNet
 from ..serialization import describe
 from ._checkpoint import Checkpoint
+from ._descent import Descent
+from ._gibbs import Gibbs, GibbsSettings
 from ._plan import Settings
-from ._run import Callback, Record, Run
-from ._sharing import share_out
-
-# Chosen on validation rows; docs/belief-nets.md has the reasons.
-_BATCH_SIZE = 250
-_LR = 0.016
-_JOINT_LR = 0.005
-_STEPS = 6000
-_LEAST_WEIGHT_DECAY = 1e-4
-_PRIOR_PRECISION = 0.01
-
-
-def _is_untied(model: RBM | DBN) -> bool:
-    layers = model._directed_layers() if isinstance(model, DBN) else []
-    return not all(torch.equal(up.weight, down.weight.T) for up, down in layers)
+from ._run import Callback, Record
+from ._sharing import check_alike, share_out
 
 
 @memory_advice("batch_size or chains, or else the layers' sizes; a checkpoint keeps the weights so far")
 def fit(
-    model: RBM | DBN,
+    model: RBM | DBN | SigmoidBeliefNet,
     data: Any,
     *,
+    labels: Any = None,
+    mask: Any = None,
     epochs: int | None = None,
     joint_epochs: int | None = None,
-    batch_size: int = _BATCH_SIZE,
+    batch_size: int | None = None,
     gibbs_steps: int | None = None,
     chains: int | None = None,
     lr: float | None = None,
     joint_lr: float | None = None,
     weight_decay: float | None = None,
-    eta: float = 30,
+    eta: float | None = None,
     seed: int | None = None,
     validation: Any = None,
     callback: Callback | None = None,
@@ -54,27 +42,36 @@ def fit(
     backend: str = "auto",
     distributed: bool = True,
 ) -> list[Record]:
-    """Train `model` in place by centered persistent contrastive divergence, and leave it at the averaged weights.
+    """Train `model` in place, one layer at a time and then all together.
 
-    A DBN is trained one layer at a time, and then all together by up-down. Biases that are all zero, as in a new
-    model, are first set from the data; otherwise training goes on from the model as it is.
+    An RBM or a DBN learns by centered persistent contrastive divergence and up-down, and is left at its averaged
+    weights. Biases that are all zero, as in a new model, are first set from the data; otherwise training goes on from
+    the model as it is.
+
+    A SigmoidBeliefNet's weights are sampled. An epoch is then a Gibbs sweep, by default 60 for 60,000 rows and up to
+    400 for fewer; single layers see at most 10,000 rows; and the net is left at the mean and sd of the second half of
+    the sweeps. It takes none of the arguments from `batch_size` to `eta`, nor `labels`, `mask` or `validation`.
 
     Args:
-        model: An RBM or a DBN, on any device.
-        data: One example a row, in [0, 1]. Grey values are probabilities, drawn afresh at each visit. A tensor or
-            array of any real dtype, a sparse one from PyTorch or SciPy, or a Dataset or DataLoader, which is read
-            into memory once and whose labels are ignored. Images are flattened. It is not changed.
+        model: On any device.
+        data: One example a row. For binary units it lies in [0, 1], and grey values are probabilities, drawn afresh at
+            each visit, or for a SigmoidBeliefNet once. A tensor or array of any real dtype, a sparse one from PyTorch
+            or SciPy, or a Dataset or DataLoader, which is read into memory once and whose labels are ignored. Images
+            are flattened. It is not changed.
+        labels: For a DBN with `classes`, a whole number from 0 for each row.
+        mask: True where a value is known. At each visit the model fills the gaps by a few clamped sweeps.
         epochs: Passes over the data for each layer; by default enough for about 6,000 steps of at most 250 rows,
             and at least one. With 0 a DBN skips pre-training, as one that has had joint training must.
         joint_epochs: Passes of up-down training for a DBN; by default as many as `epochs`.
-        batch_size: Rows a step.
+        batch_size: Rows a step; by default 250.
         gibbs_steps: Sweeps of the chains a step; by default rising from 1 to 9 over each stage.
         chains: The number of persistent chains; by default `batch_size`.
         lr: The largest step of a weight, which falls linearly to 0; by default 0.016, times
-            √(batch_size / 250) for smaller batches.
+            √(batch_size / 250) for smaller batches, and less for Gaussian units.
         joint_lr: The same for up-down training; by default 0.005, scaled alike.
         weight_decay: The L2 penalty; by default 0.01 √(visible × hidden units) / rows, and at least 1e-4.
-        eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage.
+        eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage;
+            by default 30.
         seed: For a repeatable run from the same initial weights; by default that of the checkpoint, or one drawn
             from PyTorch's global generator.
         validation: Held-out rows, to be scored in the history.
@@ -91,7 +88,8 @@ def fit(
 
     Returns:
         The history: for each epoch (or up to 100 of them a stage), a dict of its `stage`, `epoch`, `seconds` and
-        `pseudo_likelihood`, and with `validation` its `validation_pseudo_likelihood`.
+        `pseudo_likelihood`, and with `validation` its `validation_pseudo_likelihood`. A SigmoidBeliefNet has
+        `log_probability_given_hidden` and `units_in_use` in their place.
 
     Raises:
         FloatingPointError: If training diverges. The model and the checkpoint keep their last sound weights.
@@ -102,54 +100,44 @@ def fit(
         >>> history[-1]["stage"], history[-1]["epoch"]
         ('layer 1', 50)
     """
-    sizes = describe(model)[1]
+    describe(model)
     check_finite(model)
     if len({parameter.requires_grad for parameter in model.parameters()}) > 1:
         raise ValueError("model has some frozen parameters, and fit trains all of them; call model.requires_grad_()")
-    engine = select_backend(backend, next(model.parameters()))
     if callback is not None and not callable(callback):
         raise ValueError(f"callback must be a function of one record, got {callback!r}")
-    batch_size = check_count("batch_size", batch_size)
-    rows = Rows(data, model.n_visible)
-    held_out = None if validation is None else Rows(validation, model.n_visible, "validation")
+    steps: dict[str, Any] = {"batch_size": batch_size, "gibbs_steps": gibbs_steps, "chains": chains, "lr": lr}
+    steps |= {"joint_lr": joint_lr, "weight_decay": weight_decay, "eta": eta}
+    given = [name for name, value in (steps | {"mask": mask, "validation": validation}).items() if value is not None]
+    if given and isinstance(model, SigmoidBeliefNet):
+        raise ValueError(f"{given[0]} does not apply to a SigmoidBeliefNet, whose weights are sampled; leave it out")
+    classes = model.classes if isinstance(model, DBN) else 0
+    if bool(classes) == (labels is None):
+        raise ValueError("labels go with a DBN that has classes; give both or neither, and see also fine_tune")
+
+    engine, rows = model._backend(backend), model._rows(data, mask=mask)
+    rows.labels = as_labels(labels, len(rows), classes) if classes else None
+    held_out = None if validation is None else model._rows(validation, "validation")
     team = Team.join(engine.device) if distributed else Team()
+    optional = {"checkpoint": checkpoint, "validation": validation, "mask": mask}
+    check_alike(team, {name: "left out" if value is None else "given" for name, value in optional.items()})
     fingerprint = rows.fingerprint() if checkpoint is not None or team.size > 1 else ""
     engine.team, count, fingerprint = share_out(team, model, rows, fingerprint)
     rows.move_to(engine.device)
     store = None if checkpoint is None else Checkpoint(checkpoint, team, fingerprint)
     resumed = None if store is None or store.saved is None else store.saved["identity"]
-    if seed is None and resumed is not None:
-        seed = resumed["seed"]
+    seed = team.from_leader(lambda: resumed["seed"] if seed is None and resumed is not None else resolve_seed(seed))
 
-    is_deep = len(sizes) > 2
-    default_epochs = max(1, round(_STEPS * min(_BATCH_SIZE, batch_size, count) / count))
-    skips_layers = _is_untied(model) if resumed is None else resumed["epochs"] == 0
-    if epochs is None:
-        epochs = 0 if skips_layers else default_epochs
-    epochs = check_count("epochs", epochs, 0 if is_deep else 1)
-    if epochs and skips_layers and resumed is None:
+    is_trained = model._is_jointly_trained() if resumed is None else resumed["epochs"] == 0
+    if epochs and is_trained and resumed is None:
         raise ValueError(
-            f"epochs={epochs} would undo this DBN's joint training, as pre-training ties its two sets of weights; "
+            f"epochs={epochs} would undo this net's joint training, as it trains each layer anew; "
             f"pass joint_epochs={epochs} in its place, or call reset_parameters() to start again"
         )
-    if joint_epochs is None:
-        joint_epochs = (epochs or default_epochs) if is_deep else 0
-    if check_count("joint_epochs", joint_epochs, 0 if epochs else 1) and not is_deep:
-        raise ValueError(f"joint_epochs={joint_epochs} needs a DBN with at least two hidden layers; leave it out")
-    noise_scale = math.sqrt(min(batch_size, _BATCH_SIZE) / _BATCH_SIZE)
-    if weight_decay is None:
-        weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * math.sqrt(sizes[0] * sizes[1]) / count)
-    settings = Settings(
-        rows=count,
-        epochs=epochs,
-        joint_epochs=int(joint_epochs),
-        batch_size=min(batch_size, count),
-        chains=batch_size if chains is None else check_count("chains", chains),
-        gibbs_steps=None if gibbs_steps is None else check_count("gibbs_steps", gibbs_steps),
-        lr=_LR * noise_scale if lr is None else check_number("lr", lr, above=0),
-        joint_lr=_JOINT_LR * noise_scale if joint_lr is None else check_number("joint_lr", joint_lr, above=0),
-        weight_decay=check_number("weight_decay", weight_decay, at_least=0),
-        eta=check_number("eta", eta, at_least=1),
-        seed=team.from_leader(lambda: resolve_seed(seed)),
-    )
-    return Run(model, rows, held_out, settings, engine, store, callback, progress and team.is_leader).train()
+    if isinstance(model, SigmoidBeliefNet):
+        settings: Any = GibbsSettings.choose(model, count, epochs, joint_epochs, is_trained, seed)
+    else:
+        settings = Settings.choose(model, count, epochs, joint_epochs, is_trained, seed, **steps)
+    check_alike(team, asdict(settings))
+    kind = Gibbs if isinstance(model, SigmoidBeliefNet) else Descent
+    return kind(model, rows, held_out, settings, engine, store, callback, progress and team.is_leader).train()

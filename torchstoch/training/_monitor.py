@@ -1,15 +1,19 @@
 """Cheap measures of progress, for the history and for noticing divergence."""
 
+import math
+
 import torch
+from torch import Tensor
 from torch.nn.functional import linear, logsigmoid
 
-from .._backends.plain import softplus
+from .._backends.units import GaussianUnits, softplus
 from .._rows import Rows
 from .._seeds import derive_generator
 from ._stages import Stage
 
 _ROWS = 256
 _FLIPS = 8
+_GRID_SPACING, _GRID_REACH = 0.5, 12.0  # In conditional standard deviations.
 
 
 def pseudo_likelihood(stage: Stage, rows: Rows, seed: int) -> float:
@@ -17,11 +21,14 @@ def pseudo_likelihood(stage: Stage, rows: Rows, seed: int) -> float:
 
     The same seed picks the same rows, bits and units, so a curve of these values is smooth.
     """
-    backend = stage.backend
-    weight, hidden_bias, visible_bias = (stage.averages[0][name] for name in ("weight", "bias", "input_bias"))
-    units = len(visible_bias)
+    backend, averages = stage.backend, stage.averages[0]
+    weight, hidden_bias, visible_bias = (averages[name] for name in ("weight", "bias", "input_bias"))
+    units, examples = len(visible_bias), rows.spread(_ROWS)
     backend.reseed(seed)
-    visible = backend.to_tensor(stage.lift(rows.draw(backend, rows.spread(_ROWS))), units)
+    visible = backend.to_tensor(stage.lift(stage.read(rows, examples), *stage.labels(rows, examples)), units)
+    if isinstance(stage.units, GaussianUnits):
+        statistics = (visible - backend.cast(stage.units.center)) / averages["log_sd"].exp()
+        return _by_quadrature(statistics, weight, hidden_bias, visible_bias) - float(averages["log_sd"].sum())
 
     # In sparse data the few units that are on carry most of the sum, so half the picks go to them.
     on = visible.sum(1, keepdim=True)
@@ -36,3 +43,15 @@ def pseudo_likelihood(stage: Stage, rows: Rows, seed: int) -> float:
     flipped = field.addcmul(sign[..., None], weight.T.contiguous()[picks])
     gain = sign * visible_bias[picks] + (softplus(flipped) - softplus(field)).sum(-1)
     return float((logsigmoid(-gain) * cumulative[:, -1:] / chances.gather(1, picks)).mean())
+
+
+def _by_quadrature(statistics: Tensor, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor) -> float:
+    """For Gaussian units, from one unit a row, whose conditional is summed on a grid around its value."""
+    picks = torch.arange(len(statistics), device=weight.device) * (1 + len(visible_bias) // _ROWS) % len(visible_bias)
+    moves = torch.arange(-_GRID_REACH, _GRID_REACH + _GRID_SPACING, _GRID_SPACING).to(weight)
+    with torch.autocast(weight.device.type, enabled=False):
+        field = linear(statistics, weight, hidden_bias)[:, None]
+    pull = visible_bias[picks, None] - statistics.gather(1, picks[:, None])
+    hidden_gains = (softplus(field + moves[:, None] * weight.T[picks, None]) - softplus(field)).sum(-1)
+    gains = hidden_gains + moves * pull - moves.square() / 2
+    return -len(visible_bias) * (float(gains.logsumexp(1).mean()) + math.log(_GRID_SPACING))

@@ -4,7 +4,18 @@ import math
 from dataclasses import dataclass
 
 from .._backends.interface import Step
+from .._checks import check_count, check_number
+from ..nn import DBN, RBM
 
+# Chosen on validation rows; docs/belief-nets.md has the reasons.
+_BATCH_SIZE = 250
+_LR = 0.016
+_JOINT_LR = 0.005
+_GAUSSIAN_SHARE = 0.5  # Of those steps.
+_STEPS = 6000
+_LEAST_WEIGHT_DECAY = 1e-4
+_PRIOR_PRECISION = 0.01
+_ETA = 30
 _SQUARE_DECAY = 0.999
 _OFFSET_SHARE = 0.1
 # Far above Adam's usual value. Otherwise the weights of rarely active units drift at full speed, and can form
@@ -31,6 +42,55 @@ class Settings:
     weight_decay: float
     eta: float
     seed: int
+
+    @classmethod
+    def choose(
+        cls,
+        model: RBM | DBN,
+        rows: int,
+        epochs: int | None,
+        joint_epochs: int | None,
+        is_trained: bool,
+        seed: int,
+        *,
+        batch_size: int | None,
+        gibbs_steps: int | None,
+        chains: int | None,
+        lr: float | None,
+        joint_lr: float | None,
+        weight_decay: float | None,
+        eta: float | None,
+    ) -> "Settings":
+        """Check what was given, and fill in the rest."""
+        batch_size = _BATCH_SIZE if batch_size is None else check_count("batch_size", batch_size)
+        is_deep, default_epochs = (
+            len(model.sizes) > 2,
+            max(1, round(_STEPS * min(_BATCH_SIZE, batch_size, rows) / rows)),
+        )
+        epochs = (
+            (0 if is_trained else default_epochs) if epochs is None else check_count("epochs", epochs, int(not is_deep))
+        )
+        if joint_epochs is None:
+            joint_epochs = (epochs or default_epochs) if is_deep else 0
+        if check_count("joint_epochs", joint_epochs, 0 if epochs else 1) and not is_deep:
+            raise ValueError(f"joint_epochs={joint_epochs} needs a DBN with at least two hidden layers; leave it out")
+        scale = math.sqrt(min(batch_size, _BATCH_SIZE) / _BATCH_SIZE)
+        scale *= 1 if model._units.kind == "binary" else _GAUSSIAN_SHARE
+        if weight_decay is None:
+            weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * math.sqrt(math.prod(model.sizes[:2])) / rows)
+        return cls(
+            rows=rows,
+            epochs=epochs,
+            joint_epochs=int(joint_epochs),
+            batch_size=min(batch_size, rows),
+            chains=batch_size if chains is None else check_count("chains", chains),
+            gibbs_steps=None if gibbs_steps is None else check_count("gibbs_steps", gibbs_steps),
+            lr=_LR * scale if lr is None else check_number("lr", lr, above=0),
+            joint_lr=_JOINT_LR * scale if joint_lr is None else check_number("joint_lr", joint_lr, above=0),
+            weight_decay=check_number("weight_decay", weight_decay, at_least=0),
+            eta=_ETA if eta is None else check_number("eta", eta, at_least=1),
+            seed=seed,
+        )
 
 
 @dataclass(frozen=True)

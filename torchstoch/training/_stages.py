@@ -8,22 +8,25 @@ import torch
 from torch import Tensor
 
 from .._backends.interface import Backend, Layer, Learner, LearnerState, States, Step, initial_state
+from .._backends.units import BINARY, GaussianUnits, Units
 from .._rows import Rows
 from ..nn import DBN, RBM
 from ..optim._weights import polyak_share
 from ._plan import Settings
+from ._start import least_log_sd, set_biases
 
 Parameters = dict[str, Tensor]
 """Some of a model's parameters, under the names that a learner gives them."""
 
-_BIAS_ROWS = 20_000  # Enough to place a bias within a few steps of its best value.
-_HIDDEN_BIAS = -2.0  # Sparse hidden units learn better features, and make sweeps cheaper.
+_FILLING_SWEEPS = 4  # With the known units clamped, chains forget their start within a few.
 
 
 def _machines(model: RBM | DBN) -> list[Parameters]:
     """Each pair of adjacent layers, seen as an RBM."""
     top, directed = (model, []) if isinstance(model, RBM) else (model.top, model._directed_layers())
-    lower: list[Parameters] = [{"weight": up.weight, "bias": up.bias, "input_bias": down.bias} for up, down in directed]
+    lower: list[Parameters] = [
+        {"weight": up.weight, "bias": up.bias, "input_bias": down.bias} for up, down, _ in directed
+    ]
     return [*lower, {"weight": top.weight, "bias": top.hidden_bias, "input_bias": top.visible_bias}]
 
 
@@ -33,27 +36,54 @@ class Stage(ABC):
     Attributes:
         trained: The parameters of each learner, the RBM's first. They hold the averages as of the last `publish`.
         below: The layers that lift data to the RBM's visible units.
+        units: The kind of those units.
+        labelled: The net, if the RBM is its top and has units for labels.
     """
 
     trained: list[Parameters]
     below: list[Any]
+    units: Units = BINARY
+    labelled: DBN | None = None
 
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.backend, self.settings = backend, settings
 
     @abstractmethod
-    def learn(self, data: States, sweeps: int, step: Step) -> None: ...
+    def learn(self, data: States, sweeps: int, step: Step, labels: Tensor | None = None) -> None: ...
 
-    def lift(self, data: States) -> States:
+    @abstractmethod
+    def _reconstruct(self, data: States) -> States:
+        """Up to the first hidden layer and down again."""
+
+    def read(self, rows: Rows, picks: Tensor) -> States:
+        """Some rows, with any gaps filled by the model as it is now."""
+        data = rows.draw(self.backend, picks)
+        if rows.known is not None:
+            known = rows.known.draw(self.backend, picks)
+            for _ in range(_FILLING_SWEEPS):
+                data = self.backend.where(known, data, self._reconstruct(data))
+        return data
+
+    def labels(self, rows: Rows, picks: Tensor) -> list[Tensor]:
+        """The labels of some rows in a list, which is empty if they have none or the stage needs none."""
+        return [] if self.labelled is None or rows.labels is None else [rows.labels[picks.to(rows.labels.device)]]
+
+    def lift(self, data: States, labels: Tensor | None = None) -> States:
         for layer in self.below:
             data = layer.sample(data)
-        return data
+        return self._joined(data, labels)
+
+    def _joined(self, features: States, labels: Tensor | None) -> States:
+        return features if self.labelled is None else self.labelled._top_states(self.backend, features, labels)
+
+    def _initial_states(self, rows: Rows) -> list[LearnerState]:
+        return [initial_state(**parameters) for parameters in self.trained]
 
     def start(self, rows: Rows) -> None:
         """Begin at the model's weights, with chains that start at the data."""
-        self._build([initial_state(**parameters) for parameters in self.trained])
+        self._build(self._initial_states(rows))
         starts = rows.spread(self.backend.team.portion(self.settings.chains))
-        self.chains = self.machine.sample(self.lift(rows.draw(self.backend, starts)))
+        self.chains = self.machine.sample(self.lift(self.read(rows, starts), *self.labels(rows, starts)))
         self.averages = [
             {name: self.backend.cast(value).clone() for name, value in parameters.items()}
             for parameters in self.trained
@@ -62,9 +92,8 @@ class Stage(ABC):
 
     def _build(self, states: list[LearnerState]) -> None:
         self.state_names = [list(state) for state in states]
-        self.machine = self.backend.machine_learner(states[0])
-        self.directed = [self.backend.layer_learner(state) for state in states[1:]]
-        self.learners: list[Learner] = [self.machine, *self.directed]
+        self.machine = self.backend.machine_learner(states[0], self.units)
+        self.learners: list[Learner] = [self.machine]
 
     def _iterates(self) -> Iterator[tuple[Tensor, Tensor]]:
         for learner, averages in zip(self.learners, self.averages, strict=True):
@@ -116,30 +145,33 @@ class LayerStage(Stage):
         super().__init__(backend, settings)
         machines = _machines(model)
         self.trained = [machines[index]]
-        self.below = [backend.layer(machine["weight"], machine["bias"]) for machine in machines[:index]]
+        samplers = model._samplers(backend)[:index] if isinstance(model, DBN) else []
+        self.below, self.first_down = [up for up, _ in samplers], samplers[0][1] if index else None
         directed = model._directed_layers() if isinstance(model, DBN) else []
         self.tied_weight = directed[index][1].weight if index < len(directed) else None
+        self.units = BINARY if index else model._units
+        if isinstance(self.units, GaussianUnits):
+            self.trained[0]["log_sd"] = self.units.log_sd
+        if isinstance(model, DBN) and model.classes and index == len(directed):
+            self.labelled = model
 
-    def start(self, rows: Rows) -> None:
+    def _initial_states(self, rows: Rows) -> list[LearnerState]:
+        def lifted(picks: Tensor) -> States:
+            return self.lift(rows.draw(self.backend, picks), *self.labels(rows, picks))
+
         machine = self.trained[0]
         if not (machine["bias"].any() or machine["input_bias"].any()):
-            self._set_biases(rows)
-        super().start(rows)
+            set_biases(machine, self.units, rows, lifted, self.backend)
+        floor = {"least_log_sd": least_log_sd(rows, self.backend)} if "log_sd" in machine else {}
+        return [initial_state(**machine) | floor]
 
-    @torch.no_grad()
-    def _set_biases(self, rows: Rows) -> None:
-        """Start as independent units at the data's rates, smoothed so that a constant column stays finite."""
-        machine, backend = self.trained[0], self.backend
-        on = backend.cast(torch.zeros_like(machine["input_bias"]))
-        for part in rows.chunks(_BIAS_ROWS):
-            on += backend.to_tensor(self.lift(rows.draw(backend, part)), len(on)).sum(0)
-        seen = min(len(rows), _BIAS_ROWS)
-        backend.team.average(rates := (on + 0.5) / (seen + 1))
-        machine["input_bias"].copy_(rates.logit())
-        machine["bias"].fill_(_HIDDEN_BIAS)
+    def _reconstruct(self, data: States) -> States:
+        if self.first_down is None:
+            return self.machine.sample_inputs(self.machine.sample(data))
+        return self.first_down.sample(self.below[0].sample(data))
 
-    def learn(self, data: States, sweeps: int, step: Step) -> None:
-        _, self.chains = self.machine.learn(self.lift(data), self.chains, sweeps, step)
+    def learn(self, data: States, sweeps: int, step: Step, labels: Tensor | None = None) -> None:
+        _, self.chains = self.machine.learn(self.lift(data, labels), self.chains, sweeps, step)
 
     @torch.no_grad()
     def publish(self) -> None:
@@ -153,21 +185,33 @@ class JointStage(Stage):
 
     def __init__(self, backend: Backend, settings: Settings, model: DBN) -> None:
         super().__init__(backend, settings)
-        directed = [*model.recognition, *model.generative]
+        self.model, self.labelled, directed = (
+            model,
+            model if model.classes else None,
+            [*model.recognition, *model.generative],
+        )
         self.trained = [_machines(model)[-1], *(dict(layer.named_parameters()) for layer in directed)]
 
     def _build(self, states: list[LearnerState]) -> None:
         super()._build(states)
-        depth = len(self.directed) // 2
-        self.below, self.generative = self.directed[:depth], self.directed[depth:]
+        kinds, learner = [units for _, _, units in self.model._directed_layers()], self.backend.layer_learner
+        self.below = [learner(state, inputs=units) for state, units in zip(states[1:], kinds, strict=False)]
+        self.generative = [
+            learner(state, outputs=units) for state, units in zip(states[-len(kinds) :], kinds, strict=True)
+        ]
+        self.learners += [*self.below, *self.generative]
 
-    def learn(self, data: States, sweeps: int, step: Step) -> None:
+    def _reconstruct(self, data: States) -> States:
+        return self.generative[0].sample(self.below[0].sample(data))
+
+    def learn(self, data: States, sweeps: int, step: Step, labels: Tensor | None = None) -> None:
         layers = list(zip(self.below, self.generative, strict=True))
         for up, down in layers:
             cause = up.sample(data)
             down.learn(cause, data, step)
             data = cause
-        cause, self.chains = self.machine.learn(data, self.chains, sweeps, step)
+        cause, self.chains = self.machine.learn(self._joined(data, labels), self.chains, sweeps, step)
+        cause = self.model._without_labels(self.backend, cause)
         for up, down in reversed(layers):
             dream = down.sample(cause)
             up.learn(dream, cause, step)

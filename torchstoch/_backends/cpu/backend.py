@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import Backend, Layer, LayerLearner, LearnerState, Machine, MachineLearner
+from ..interface import Backend, Inference, Layer, LayerLearner, LearnerState, Machine, MachineLearner
+from ..units import BINARY, Units
 from . import sampling
-from .layout import tile_count, to_panels, to_vector
+from .inference import NumbaInference
+from .layout import tile_count, to_bits, to_panels, to_vector
 from .learners import NumbaLayerLearner, NumbaMachineLearner
 from .philox import Stream
 from .sparse import NEVER_ON, Words
-
-_NO_PROBABILITIES = np.empty((0, 0), np.float32)
 
 
 class NumbaBackend(Backend):
@@ -36,18 +36,24 @@ class NumbaBackend(Backend):
         return states.repeat(times, 0)
 
     def to_tensor(self, states: Words, units: int) -> Tensor:
-        return torch.from_numpy(np.unpackbits(states.view(np.uint8), 1, units, "little")).to(self.dtype)
+        return torch.from_numpy(to_bits(states, units)).to(self.dtype)
 
-    def layer(self, weight: Tensor, bias: Tensor) -> Layer:
+    def where(self, mask: Words, chosen: Words, otherwise: Words) -> Words:
+        return mask & chosen | ~mask & otherwise
+
+    def layer(self, weight: Tensor, bias: Tensor, inputs: Units = BINARY, outputs: Units = BINARY) -> Layer:
         return _Layer(self.stream, weight, bias)
 
-    def machine(self, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor) -> Machine:
+    def machine(self, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor, visible: Units = BINARY) -> Machine:
         return _Machine(self.stream, weight, hidden_bias, visible_bias)
 
-    def layer_learner(self, state: LearnerState) -> LayerLearner:
+    def inference(self, weight: Tensor, bias: Tensor, outputs: Units = BINARY) -> Inference:
+        return NumbaInference(self.stream, self.cast(weight), bias)
+
+    def layer_learner(self, state: LearnerState, inputs: Units = BINARY, outputs: Units = BINARY) -> LayerLearner:
         return NumbaLayerLearner(self.stream, self.team, state)
 
-    def machine_learner(self, state: LearnerState) -> MachineLearner:
+    def machine_learner(self, state: LearnerState, visible: Units = BINARY) -> MachineLearner:
         return NumbaMachineLearner(self.stream, self.team, state)
 
 
@@ -61,7 +67,7 @@ class _Layer(Layer):
     def alternate(self, back: "_Layer", inputs: Words, draws: int) -> Words:
         outputs = self.all_off(len(inputs))
         weights = (self.panels, self.bias, back.panels, back.bias, 1.0)
-        sampling.alternate(*weights, inputs, outputs, _NO_PROBABILITIES, draws, *self.stream.take(draws))
+        sampling.alternate(*weights, inputs, outputs, sampling.NO_PROBABILITIES, draws, *self.stream.take(draws))
         return outputs
 
     def sample(self, inputs: Words) -> Words:

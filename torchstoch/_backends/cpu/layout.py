@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .lanes import WIDTH
-from .sparse import Floats, Panels
+from .sparse import Floats, Panels, Words
 
 
 def tile_count(units: int) -> int:
@@ -22,6 +22,14 @@ def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> NDArray[Any]:
 
 def zero_panels(columns: int, rows: int, dtype: torch.dtype = torch.float32) -> Panels:
     return zeros(tile_count(columns), (tile_count(rows) * WIDTH + 1) * WIDTH, dtype=dtype)
+
+
+def to_bits(words: Words, units: int) -> NDArray[np.uint8]:
+    return np.unpackbits(words.view(np.uint8), 1, units, "little")
+
+
+def from_bits(bits: NDArray[np.uint8]) -> Words:
+    return np.packbits(np.pad(bits, ((0, 0), (0, -bits.shape[1] % WIDTH))), 1, "little").view(np.uint32)
 
 
 def to_vector(values: Tensor, padding: float = 0) -> Floats:

@@ -11,6 +11,7 @@ from .lanes import WIDTH
 from .layout import from_panels, tile_count, to_panels, to_vector, zero_panels, zeros
 from .philox import Stream
 from .rounded import quantum_for
+from .sampling import NO_PROBABILITIES
 from .sparse import NEVER_ON, Floats, Words
 
 
@@ -35,7 +36,7 @@ class _Learner(Learner):
         return from_panels(array, *shape) if len(shape) == 2 else torch.from_numpy(array[: shape[0]])
 
     def sample(self, inputs: Words) -> Words:
-        return self._up(inputs, np.empty((0, 0), np.float32))
+        return self._up(inputs, NO_PROBABILITIES)
 
     def _round_weights(self, quantum: float) -> None:
         whole = (self.read("weight") / quantum).round()
@@ -87,6 +88,11 @@ class NumbaLayerLearner(_Learner, LayerLearner):
 
 
 class NumbaMachineLearner(_Learner, MachineLearner):
+    def sample_inputs(self, hidden: Words) -> Words:
+        inputs, down = np.empty((len(hidden), self.input_tiles), np.uint32), (self.mirror, self.arrays["input_bias"])
+        sampling.alternate(*down, *down, self.quantum, hidden, inputs, NO_PROBABILITIES, 1, *self.stream.take(1))
+        return inputs
+
     def learn(self, data: Words, hidden: Words, sweeps: int, step: Step) -> tuple[Words, Words]:
         self._reserve(len(data), len(hidden))
         inputs = np.empty((len(data) + len(hidden), self.input_tiles), np.uint32)

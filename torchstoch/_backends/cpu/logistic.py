@@ -13,7 +13,7 @@ _LOG_2 = math.log(2)
 
 
 @inline
-def _decay(field: Lanes) -> Lanes:
+def decay(field: Lanes) -> Lanes:
     """exp(-|field|), to a relative error of 2e-6 or less."""
     size = absolute(field)
     power = where_less(_SATURATION, size, _SATURATION, size) * (-1 / _LOG_2)
@@ -35,18 +35,18 @@ def log(x: Lanes) -> Lanes:
 
 @inline
 def sigmoid(field: Lanes) -> Lanes:
-    decay = _decay(field)
-    return where_less(field, 0, decay, 1) / (1 + decay)
+    smaller = decay(field)
+    return where_less(field, 0, smaller, 1) / (1 + smaller)
 
 
 @inline
 def softplus_total(field: Lanes) -> float:
     """Σ log(1 + exp(field)) over the lanes, with one logarithm for all of them."""
-    return total(where_less(field, 0, 0, field)) + math.log(product(1 + _decay(field)))
+    return total(where_less(field, 0, 0, field)) + math.log(product(1 + decay(field)))
 
 
 @inline
 def softplus_change(old: Lanes, new: Lanes) -> float:
     """`softplus_total(new) - softplus_total(old)`, with less cancellation."""
     linear = where_less(new, 0, 0, new) - where_less(old, 0, 0, old)
-    return total(linear) + math.log(product((1 + _decay(new)) / (1 + _decay(old))))
+    return total(linear) + math.log(product((1 + decay(new)) / (1 + decay(old))))

@@ -11,6 +11,7 @@ from .philox import uniform
 from .sparse import (
     NEVER_ON,
     Floats,
+    Lists,
     Panels,
     Words,
     block_bounds,
@@ -19,6 +20,8 @@ from .sparse import (
     empty_lists,
     list_active,
 )
+
+NO_PROBABILITIES = np.empty((0, 0), np.float32)
 
 
 @threaded
@@ -77,6 +80,13 @@ def alternate(
                     target[row, tile] = bits_less(uniform(seed, tick + turn, row, tile), chance)
                     if keep:
                         store(probabilities, (tile, row * WIDTH), chance)
+
+
+@serial
+def active_lists(states: Words) -> Lists:
+    lists = empty_lists(len(states), states.shape[1])
+    list_active(states, 0, lists)
+    return lists
 
 
 @threaded

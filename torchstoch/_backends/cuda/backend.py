@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..interface import Backend, Layer, LayerLearner, Learn, LearnerState, Machine, MachineLearner, Step
+from ..interface import Backend, Inference, Layer, LayerLearner, Learn, LearnerState, Machine, MachineLearner, Step
+from ..units import BINARY, Units
 from . import sampling
 from .launching import Launcher, Replayer, grid, tiling
 from .layers import STATES, TritonLayer, TritonMachine
@@ -44,16 +45,22 @@ class TritonBackend(Backend):
     def to_tensor(self, states: Tensor, units: int) -> Tensor:
         return states.to(self.dtype)
 
-    def layer(self, weight: Tensor, bias: Tensor) -> Layer:
+    def where(self, mask: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+        return chosen.where(mask > 0, otherwise)
+
+    def layer(self, weight: Tensor, bias: Tensor, inputs: Units = BINARY, outputs: Units = BINARY) -> Layer:
         return TritonLayer(self.launch, *self._ready(weight, bias))  # type: ignore[arg-type]
 
-    def machine(self, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor) -> Machine:
+    def machine(self, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor, visible: Units = BINARY) -> Machine:
         return TritonMachine(self.launch, *self._ready(weight, hidden_bias, visible_bias))
 
-    def layer_learner(self, state: LearnerState) -> LayerLearner:
+    def inference(self, weight: Tensor, bias: Tensor, outputs: Units = BINARY) -> Inference:
+        raise ValueError("backend='triton' has no kernels that sample a directed layer's causes; use backend='auto'")
+
+    def layer_learner(self, state: LearnerState, inputs: Units = BINARY, outputs: Units = BINARY) -> LayerLearner:
         return TritonLayerLearner(self.launch, self.team, state)
 
-    def machine_learner(self, state: LearnerState) -> MachineLearner:
+    def machine_learner(self, state: LearnerState, visible: Units = BINARY) -> MachineLearner:
         return TritonMachineLearner(self.launch, self.team, state)
 
     def replayed(self, learn: Learn) -> Learn:
@@ -62,9 +69,11 @@ class TritonBackend(Backend):
         replay, device_step = Replayer(self.launch), DeviceStep(self.launch)
         fixed: dict[Any, Tensor] = {}
 
-        def learn_by_graph(data: Tensor, sweeps: int, step: Step) -> None:
+        def learn_by_graph(data: Tensor, sweeps: int, step: Step, *labels: Tensor) -> None:
+            if labels:  # Joining them to the batch makes new tensors at each step.
+                return learn(data, sweeps, step, *labels)
             batch = fixed.setdefault(data.shape, data).copy_(data)
             device_step.write(step)
-            replay((data.shape, sweeps), partial(learn, batch, sweeps, device_step))  # type: ignore[arg-type]
+            return replay((data.shape, sweeps), partial(learn, batch, sweeps, device_step))
 
         return learn_by_graph

@@ -73,12 +73,13 @@ class Launcher:
         if self.device.type != "cuda":
             return work
         graph = torch.cuda.CUDAGraph()
-        # Other threads, such as a DataLoader's, stay free to use CUDA during the capture.
-        with (
-            on_device(self.device),
-            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
-        ):
-            work()
+        # `torch.cuda.graph` would wait for the device and empty the allocator's cache.
+        with on_device(self.device), torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="thread_local")  # A DataLoader's threads stay free to use CUDA.
+            try:
+                work()
+            finally:
+                graph.capture_end()
         return graph.replay
 
 

@@ -93,6 +93,9 @@ class TritonMachineLearner(_Learner, MachineLearner):
         super().__init__(launch, team, state)
         self.down = TritonLayer(launch, self.up.weight, self.state["input_bias"], downward=True)
 
+    def sample_inputs(self, hidden: Tensor) -> Tensor:
+        return self.down.sample(hidden)
+
     def learn(self, data: Tensor, hidden: Tensor, sweeps: int, step: Step) -> tuple[Tensor, Tensor]:
         visible, positive, negative = self.down.empty(len(hidden)), self.up.empty(len(data)), torch.empty_like(hidden)
         for sweep in range(1, sweeps + 1):

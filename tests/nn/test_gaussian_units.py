@@ -1,0 +1,126 @@
+"""A Gaussian RBM is a mixture of normals, one for each hidden state, which gives every answer in closed form."""
+
+import enumeration
+import numpy as np
+import pytest
+import torch
+from enumeration import LEAST_P_VALUE, MOST_STANDARD_ERRORS, array, randomised
+from scipy import stats
+from scipy.special import logsumexp, softmax
+
+import torchstoch
+from torchstoch._backends.interface import Step, initial_state
+from torchstoch.likelihood import log_likelihood, log_partition
+from torchstoch.nn import DBN, RBM, ContrastiveDivergence
+from torchstoch.training import fit
+
+
+def small(model=None):
+    model = randomised(model or RBM(3, 4, visible="gaussian"), scale=0.6)
+    model.gaussian.center.copy_(torch.tensor([5.0, -20.0, 0.0]))
+    return model
+
+
+def mixture(model):
+    """The log-weights, the means and the sd."""
+    hidden, sd = enumeration.states(model.sizes[1]), array(model.gaussian.sd)
+    if isinstance(model, RBM):
+        fields = hidden @ array(model.weight) + array(model.visible_bias)
+        log_weights = hidden @ array(model.hidden_bias) + (fields**2).sum(1) / 2
+    else:
+        fields = hidden @ array(model.generative[0].weight).T + array(model.generative[0].bias)
+        log_weights = np.log(enumeration.marginal(model.top))
+    return log_weights, array(model.gaussian.center) + sd * fields, sd
+
+
+def log_density(model, rows):
+    log_weights, means, sd = mixture(model)
+    return logsumexp(stats.norm.logpdf(array(rows)[:, None], means, sd).sum(2) + log_weights, 1) - logsumexp(
+        log_weights
+    )
+
+
+def clusters(count):
+    centers = torch.tensor([[0.0, 0, 0], [3, 3, 0], [0, 3, 3], [3, 6, 3]])
+    return centers[torch.randint(4, (count,))] + torch.tensor([0.3, 0.5, 1.0]) * torch.randn(count, 3)
+
+
+def test_likelihoods_match_the_mixture(device):
+    rbm = small().to(device)
+    rows, log_z = rbm.sample(300, 20), logsumexp(mixture(rbm)[0])
+    np.testing.assert_allclose(array(log_likelihood(rbm, rows).per_example), log_density(rbm, rows), atol=1e-4)
+    np.testing.assert_allclose(array(-rbm.free_energy(rows)) - log_z, log_density(rbm, rows), atol=1e-4)
+    every = torch.from_numpy(enumeration.states(4))
+    torch.testing.assert_close(-(-rbm.energy(rows[:, None], every)).logsumexp(1), rbm.free_energy(rows))
+    for method in ("ais", "reverse"):
+        estimate = log_partition(rbm, rows, method=method, steps=300, seed=0)
+        assert abs(estimate.value - log_z) < MOST_STANDARD_ERRORS * estimate.stderr < 0.1
+
+
+@pytest.mark.parametrize("model", [None, DBN([3, 4, 3], visible="gaussian")], ids=["RBM", "DBN"])
+def test_samples_likelihood_and_completions_match_the_mixture(model):
+    model = small(model)
+    log_weights, means, sd = mixture(model)
+    rows = model.sample(10_000, 50)
+    for unit, column in enumerate(array(rows).T):
+        cumulative = stats.norm.cdf(column[:, None], means[:, unit], sd[unit]) @ softmax(log_weights)
+        assert stats.kstest(cumulative, "uniform").pvalue > LEAST_P_VALUE
+    estimate = log_likelihood(model, rows[:100], samples=5000, seed=0)
+    assert abs(estimate.value - log_density(model, rows[:100]).mean()) < MOST_STANDARD_ERRORS * estimate.stderr + 1e-5
+
+    result = model.impute(rows[:1], [True, True, False], chains=5000, steps=60, seed=0)
+    shares = softmax(log_weights + stats.norm.logpdf(array(rows[0, :2]), means[:, :2], sd[:2]).sum(1))
+    mean = shares @ means[:, 2]
+    assert abs(result.mean[0, 2] - mean) < MOST_STANDARD_ERRORS * result.stderr[0, 2]
+    assert float(result.std[0, 2]) == pytest.approx((shares @ (means[:, 2] - mean) ** 2 + sd[2] ** 2) ** 0.5, rel=0.03)
+
+
+def test_a_mean_and_a_sample_are_separate_calls():
+    rbm, hidden = small(), torch.ones(20_000, 4)
+    noise = (rbm.sample_visible(hidden) - rbm.visible_mean(hidden)) / rbm.gaussian.sd
+    assert stats.kstest(array(noise).ravel(), "norm").pvalue > LEAST_P_VALUE
+    with pytest.raises(ValueError, match="use visible_mean"):
+        rbm.visible_probabilities(hidden)
+    with pytest.raises(ValueError, match="needs binary units"):
+        rbm.gibbs(noise, backend="numba")
+
+
+def test_the_learners_step_for_the_sd_is_along_autograds_gradient():
+    rbm = small().double()
+    data, engine = rbm.sample(50, 5) + 1, rbm._backend("torch")
+    (-rbm.free_energy(data).mean()).backward()
+    state = initial_state(rbm.weight, rbm.hidden_bias, rbm.visible_bias, rbm.gaussian.log_sd)
+    learner = engine.machine_learner(state | {"least_log_sd": torch.full((3,), -9.0)}, rbm.gaussian)
+    learner.learn(data, torch.zeros(2, 4).double(), 1, Step(1e-3, 0, 0, 0, 0))
+    torch.testing.assert_close((learner.read("log_sd") - rbm.gaussian.log_sd) / 1e-3, rbm.gaussian.log_sd.grad)
+
+
+@pytest.mark.parametrize("sizes", [[3, 8], [3, 8, 4]])
+def test_the_defaults_learn_clusters_and_their_spread_in_any_units(sizes, device, tmp_path):
+    scale, shift = torch.tensor([1e-3, 1.0, 1e4]), torch.tensor([0.0, 500.0, -1e5])
+    data, test, model = clusters(5000) * scale + shift, clusters(2000), DBN(sizes, visible="gaussian", device=device)
+    history = fit(model, data, epochs=150, seed=0, progress=False, checkpoint=tmp_path / "run.pt")
+    best = -np.log(4) - stats.norm.entropy(0, [0.3, 0.5, 1.0]).sum()
+    loaded = torchstoch.load(tmp_path / "run.pt")
+    score = log_likelihood(loaded, test * scale + shift, samples=100, seed=0).value + float(scale.log().sum())
+    assert best - 0.25 < score < best + 0.1  # One normal is 1.5 nats below.
+    sd = (loaded.gaussian if len(sizes) > 2 else loaded.top.gaussian).sd / scale
+    torch.testing.assert_close(sd, torch.tensor([0.3, 0.5, 1.0]), rtol=0.2, atol=0)
+    assert history[0]["pseudo_likelihood"] < history[149]["pseudo_likelihood"]
+
+
+def test_constant_and_two_valued_columns_keep_a_positive_sd():
+    data = torch.cat([torch.randn(500, 2), torch.full((500, 1), 7.0), torch.rand(500, 1).round()], 1)
+    fit(rbm := RBM(4, 6, visible="gaussian"), data, epochs=600, seed=0, progress=False)
+    assert (rbm.gaussian.sd > torch.tensor([0.5, 0.5, 1e-4, 0.02])).all()
+    assert np.isfinite(log_likelihood(rbm, data).value)
+
+
+def test_it_trains_in_a_users_loop():
+    rbm, data = RBM(2, 3, visible="gaussian"), torch.randn(1000, 2) * torch.tensor([0.5, 2.0])
+    loss, optimizer = ContrastiveDivergence(rbm, 3, persistent=True), torch.optim.Adam(rbm.parameters(), 0.01)
+    for _ in range(300):
+        optimizer.zero_grad()
+        loss(data).backward()
+        optimizer.step()
+    assert log_likelihood(rbm, data).value > -stats.norm.entropy(0, array(data.std(0))).sum() - 0.05

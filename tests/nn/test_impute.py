@@ -1,0 +1,78 @@
+import enumeration
+import numpy as np
+import pytest
+import torch
+from enumeration import LEAST_P_VALUE, MOST_STANDARD_ERRORS, array, randomised
+
+from torchstoch.likelihood import log_likelihood
+from torchstoch.nn import DBN, RBM, SigmoidBeliefNet
+from torchstoch.training import fit
+
+MODELS = {
+    "RBM": lambda: RBM(6, 4),
+    "lone DBN": lambda: DBN([6, 4]),
+    "DBN": lambda: DBN([6, 4, 3, 3]),
+    "labelled DBN": lambda: DBN([6, 4, 3], classes=2),
+    "SigmoidBeliefNet": lambda: SigmoidBeliefNet([6, 4, 3]),
+}
+ROW = torch.tensor([1.0, 0.0, 1.0, torch.nan, torch.nan, torch.nan])
+
+
+def conditional(model):
+    weights = enumeration.marginal(model).reshape(8, 8)[0b101]
+    return weights / weights.sum()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_completions_follow_the_conditional(name, backend):
+    model = randomised(MODELS[name](), scale=1.3)
+    result = model.impute(ROW.expand(2, -1), ~ROW.isnan(), chains=5000, steps=80, seed=0, backend=backend)
+    truth = conditional(model) @ enumeration.states(3)
+    assert (result.draws[..., :3] == ROW[:3]).all()
+    assert (result.mean[:, :3] == ROW[:3]).all()
+    assert not result.std[:, :3].any()
+    assert enumeration.p_value(result.draws.flatten(0, 1)[:, 3:], conditional(model)) > LEAST_P_VALUE
+    assert (np.abs(array(result.mean[:, 3:]) - truth) < MOST_STANDARD_ERRORS * array(result.stderr[:, 3:])).all()
+    torch.testing.assert_close(result.std**2, result.mean * (1 - result.mean))
+
+
+def test_gibbs_keeps_masked_units(device):
+    rbm = randomised(RBM(6, 4)).to(device)
+    ends = rbm.gibbs(ROW.nan_to_num().expand(10_000, -1), 30, mask=~ROW.isnan()).cpu()
+    assert (ends[:, :3] == ROW[:3]).all()
+    assert enumeration.p_value(ends[:, 3:], conditional(rbm)) > LEAST_P_VALUE
+
+
+def test_images_keep_their_shape_and_what_the_gaps_hold_is_ignored(device):
+    rbm, images, mask = randomised(RBM(6, 4)).to(device), torch.rand(5, 1, 2, 3), torch.rand(5, 1, 2, 3) < 0.5
+    first, second = (rbm.impute(each, mask.numpy(), steps=4, seed=0) for each in (images, images.where(mask, 255)))
+    assert (first.mean.shape, first.draws.shape, first.mean.device) == (images.shape, (8, *images.shape), device)
+    assert torch.equal(first.mean, second.mean)
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (torch.ones(2, 2), "mask has shape"),
+        (torch.full((6,), 0.5), "mask must be True or 1"),
+        (None, "isnan"),
+        ([1] * 6, "NaN"),
+    ],
+)
+def test_a_bad_mask_is_refused(mask, message):
+    with pytest.raises(ValueError, match=message):
+        RBM(6, 4).impute(ROW.expand(2, -1), mask)
+
+
+@pytest.mark.parametrize("build", [lambda: RBM(8, 8), lambda: DBN([8, 8, 6])], ids=["RBM", "DBN"])
+def test_training_on_gaps_nearly_matches_whole_rows_and_beats_filling_with_means(build, backend):
+    teacher = randomised(RBM(8, 4), scale=3)
+    data, test = enumeration.draw_rows(teacher, 20_000), enumeration.draw_rows(teacher, 4000, seed=1)
+    mask = torch.rand(data.shape) < 0.6
+
+    def score(rows, **options):
+        fit(model := build(), rows, epochs=8, lr=0.05, seed=0, progress=False, backend=backend, **options)
+        return log_likelihood(model, test, samples=50, seed=0).value
+
+    whole, filled = score(data), score(data.where(mask, data.mean(0)))
+    assert whole - score(data.where(mask, torch.nan), mask=mask) < (whole - filled) / 4

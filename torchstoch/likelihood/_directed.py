@@ -1,0 +1,83 @@
+"""The likelihood of a directed net, which has no partition function but a sum over each row's hidden units."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+from tqdm.auto import tqdm
+
+from .._backends.interface import Backend
+from .._checks import check_choice, check_count
+from .._rows import Rows
+from ..nn import SigmoidBeliefNet
+from ..nn._causes import annealing_path
+from ._estimate import Estimate, log_mean_exp
+
+_CHAINS = 2
+_STEPS = 1000
+_MOST_EXACT_UNITS = 12
+_CHUNK_ENTRIES = 2**22
+
+
+@torch.no_grad()
+def directed_log_likelihood(
+    model: SigmoidBeliefNet,
+    rows: Rows,
+    backend: Backend,
+    method: str,
+    chains: int | None,
+    steps: int | None,
+    progress: bool,
+) -> Estimate:
+    check_choice("method", method, ("auto", "exact", "ais"))
+    chains = _CHAINS if chains is None else check_count("chains", chains, 2)
+    steps = _STEPS if steps is None else check_count("steps", steps)
+    widest = max(model.sizes[1:])
+    if method == "exact" and widest > _MOST_EXACT_UNITS:
+        raise ValueError(
+            f"method='exact' needs hidden layers of at most {_MOST_EXACT_UNITS} units, and one has {widest}; "
+            "use method='ais'"
+        )
+    if method != "ais" and widest <= _MOST_EXACT_UNITS:
+        values = _enumerate(model, rows)
+        return Estimate(float(values.mean()), 0.0, "exact", per_example=values)
+    with tqdm(
+        desc="AIS", total=len(rows), unit="row", unit_scale=True, delay=1, leave=False, disable=not progress
+    ) as bar:
+        pieces = torch.arange(len(rows)).split(max(1, _CHUNK_ENTRIES // (chains * max(model.sizes))))
+        log_weights = torch.cat([_anneal(model, rows, picks, backend, chains, steps, bar) for picks in pieces])
+    values, variances = log_mean_exp(log_weights)
+    stderr = float(variances.mean() / len(rows)) ** 0.5
+    return Estimate(float(values.mean()), stderr, "ais", float(log_weights.mean()), values)
+
+
+def _anneal(
+    model: SigmoidBeliefNet, rows: Rows, picks: Tensor, backend: Backend, chains: int, steps: int, bar: tqdm
+) -> Tensor:
+    """The log-weights of chains that go from p(h) to p(h) p(v | h), by powers of the second factor."""
+    visible, causes = backend.repeat(rows.draw(backend, picks), chains), model._causes(backend)
+    hidden = model._from_prior(backend, causes, len(visible))
+    log_weights = torch.zeros(len(visible), dtype=torch.float64, device=backend.device)
+    for beta, after in pairwise(annealing_path(steps)):
+        log_weights += (after - beta) * causes.sweep(hidden, model.top_bias[None], visible, beta=beta)
+        bar.update(len(picks) / steps)
+    return log_weights.view(len(picks), chains)
+
+
+def _enumerate(model: SigmoidBeliefNet, rows: Rows) -> Tensor:
+    device = model.top_bias.device
+
+    def every_state(units: int) -> Tensor:
+        return (torch.arange(2**units, device=device)[:, None] >> torch.arange(units, device=device) & 1).double()
+
+    def log_marginals(values: Tensor, logits: Tensor, log_priors: Tensor) -> Tensor:
+        return (values @ logits.T + logsigmoid(-logits).sum(1) + log_priors).logsumexp(1)
+
+    logits, log_priors = model.top_bias.double()[None], torch.zeros(1, device=device)
+    for layer in reversed(model._layers()):
+        states = every_state(layer.in_features)
+        log_priors = log_marginals(states, logits, log_priors)
+        logits = torch.addmm(layer.bias.double(), states, layer.weight.double().T)
+    pieces = torch.arange(len(rows)).split(max(1, _CHUNK_ENTRIES // max(logits.shape)))
+    return torch.cat([log_marginals(rows.take(picks).to(logits), logits, log_priors) for picks in pieces])

@@ -1,0 +1,44 @@
+"""A belief net's upward weights as an ordinary feed-forward net."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .._backends.units import GaussianUnits, Units
+from .._checks import check_count, check_number
+
+
+class _Standardise(nn.Module):
+    center: Tensor
+    sd: Tensor
+
+    def __init__(self, units: GaussianUnits) -> None:
+        super().__init__()
+        self.register_buffer("center", units.center.clone())
+        self.register_buffer("sd", units.sd.detach())
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.center) / self.sd
+
+
+def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
+    """Built on the meta device, so that the global random stream stays as it is."""
+    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer.weight, layer.bias = (
+        nn.Parameter(each.detach().clone(memory_format=torch.contiguous_format)) for each in (weight, bias)
+    )
+    return layer
+
+
+def build_classifier(
+    layers: Sequence[tuple[Tensor, Tensor]], units: Units, classes: int, input_dropout: float, dropout: float
+) -> nn.Sequential:
+    classes = check_count("classes", classes, 2)
+    check_number("input_dropout", input_dropout, at_least=0, below=1)
+    check_number("dropout", dropout, at_least=0, below=1)
+    net = nn.Sequential(nn.Flatten(), *([_Standardise(units)] if isinstance(units, GaussianUnits) else []))
+    net.append(nn.Dropout(input_dropout))
+    for weight, bias in layers:
+        net.extend([_linear(weight, bias), nn.Sigmoid(), nn.Dropout(dropout)])
+    return net.append(_linear(bias.new_zeros(classes, len(bias)), bias.new_zeros(classes)))

@@ -1,0 +1,80 @@
+"""The Markov chain over a sigmoid belief net's hidden units and weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from .._backends.interface import Backend, States
+from ..nn._causes import Causes, annealing_path
+from ._posterior import Weights, draw_top_bias
+
+_SETTLING_SWEEPS = 10
+
+
+@dataclass
+class Chain:
+    """Some directed layers, from the one that gives `visible` up, under independent units at `top_bias`."""
+
+    backend: Backend
+    visible: States
+    weights: list[Weights]
+    top_bias: Tensor
+    hidden: list[States]
+
+    @classmethod
+    def start(cls, backend: Backend, visible: States, weights: list[Weights], top_bias: Tensor) -> "Chain":
+        """Hidden units are brought near their posterior first, or the weights would unlearn what they hold."""
+        causes = Causes(backend, [each.layer for each in weights])
+        hidden = causes.descend(backend.draw(top_bias.sigmoid().expand(len(visible), -1)))
+        for beta in annealing_path(_SETTLING_SWEEPS)[1:] + [1.0] * (_SETTLING_SWEEPS // 2):
+            causes.sweep(hidden, top_bias[None], visible, beta=beta)
+        return cls(backend, visible, weights, top_bias, hidden)
+
+    def sweep(self, generator: torch.Generator, shrink: bool = True) -> tuple[Tensor, list[Tensor]]:
+        """Redraw everything once. Returns the mean of log p(v | h), and each hidden layer's rates.
+
+        The hidden units are drawn with γ integrated out, which mixes far better than given γ. That is exact because γ
+        is drawn afresh before its next use. Every process must have the same `generator`.
+        """
+        backend, causes = self.backend, Causes(self.backend, [each.layer for each in self.weights])
+        log_probs = causes.sweep(self.hidden, self.top_bias[None], self.visible)
+        layers = zip(self.weights, causes.inferences, self.hidden, [self.visible, *self.hidden], strict=False)
+        counts = []
+        for weights, inference, inputs, outputs in layers:
+            counts.append(backend.to_tensor(inputs, len(weights.unit_scales)).sum(0, dtype=torch.float64))
+            backend.team.add(*(moments := inference.moments(inputs, outputs)), counts[-1])
+            weights.redraw(*moments, generator)
+            if shrink:
+                weights.redraw_prior(generator)
+        totals = torch.stack([log_probs.sum(), torch.full_like(log_probs[0], len(log_probs))])
+        backend.team.add(totals)
+        self.top_bias = draw_top_bias(counts[-1], totals[1], generator)
+        return totals[0] / totals[1], [count / totals[1] for count in counts]
+
+    def state_dict(self) -> dict[str, Any]:
+        sizes = [len(self.weights[0].values), *(len(each.unit_scales) for each in self.weights)]
+        states = zip([self.visible, *self.hidden], sizes, strict=True)
+        own = [_packed(self.backend.to_tensor(each, size)) for each, size in states]
+        shared = {"weights": [vars(each) for each in self.weights], "top_bias": self.top_bias, "sizes": sizes}
+        return tree_map_only(Tensor, Tensor.cpu, shared) | {"states": self.backend.team.gather(own)}
+
+    @classmethod
+    def restore(cls, backend: Backend, state: dict[str, Any]) -> "Chain":
+        weights, top_bias = tree_map_only(
+            Tensor, lambda each: each.to(backend.device), (state["weights"], state["top_bias"])
+        )
+        own = zip(state["states"][backend.team.rank], state["sizes"], strict=True)
+        visible, *hidden = (backend.draw(_unpacked(each, size)) for each, size in own)
+        return cls(backend, visible, [Weights(**each) for each in weights], top_bias, hidden)
+
+
+def _packed(bits: Tensor) -> Tensor:
+    return torch.from_numpy(np.packbits(bits.bool().numpy(force=True), 1))
+
+
+def _unpacked(packed: Tensor, size: int) -> Tensor:
+    return torch.from_numpy(np.unpackbits(packed.numpy(), 1, size))

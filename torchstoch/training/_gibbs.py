@@ -1,0 +1,128 @@
+"""The loop of a sigmoid belief net: Gibbs sweeps for each layer in turn, and then for all together."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .._checks import check_count, device_memory
+from .._seeds import derive_generator, derive_seed
+from ..nn import SigmoidBeliefNet
+from ._chain import Chain
+from ._posterior import Weights
+from ._run import Run, Saved
+
+_LAYER_ROWS = 10_000  # The stages of single layers only find a start, which more rows would hardly improve.
+_TOP_BIAS = -2.0
+_UNSHRUNK_SWEEPS = 10  # The prior would shrink new units away before they had found a use.
+_RECORDS = 100
+
+
+@dataclass(frozen=True)
+class GibbsSettings:
+    rows: int
+    epochs: int
+    joint_epochs: int
+    seed: int
+
+    @classmethod
+    def choose(
+        cls,
+        model: SigmoidBeliefNet,
+        rows: int,
+        epochs: int | None,
+        joint_epochs: int | None,
+        is_trained: bool,
+        seed: int,
+    ) -> "GibbsSettings":
+        needed = 2 * max(low * high**2 for low, high in zip(model.sizes, model.sizes[1:], strict=False))
+        if needed > device_memory(model.top_bias.device) / 4:
+            raise ValueError(
+                f"model has sizes {model.sizes}, whose sums of γ h hᵀ would take {needed / 1e9:,.0f} GB; "
+                "use fewer hidden units, or a DBN"
+            )
+        sweeps = min(max(round(60 * math.sqrt(60_000 / rows)), 30), 400)
+        epochs = (0 if is_trained else sweeps) if epochs is None else check_count("epochs", epochs, 0)
+        joint_epochs = (epochs or sweeps) if joint_epochs is None else joint_epochs
+        return cls(rows, epochs, check_count("joint_epochs", joint_epochs, 0 if epochs else 1), seed)
+
+
+class Gibbs(Run):
+    model: SigmoidBeliefNet
+    settings: GibbsSettings
+    chain: Chain
+
+    def _train_stage(self, name: str, layer: int | None, saved: Saved) -> None:
+        backend, sweeps = self.backend, self.settings.joint_epochs if layer is None else self.settings.epochs
+        seed = derive_seed(self.settings.seed, name)
+        done = 0 if saved is None else saved["steps"]
+        with tqdm(desc=name, total=sweeps, initial=done, unit="sweep", disable=not self.progress) as bar:
+            if saved is None:
+                self.chain, sums = self._start(layer, seed), []
+            else:
+                self.chain = Chain.restore(backend, saved["state"])
+                sums = [each.to(backend.device) for each in saved["state"]["sums"]]
+            if saved is None and self.checkpoint is not None:  # A path that cannot be written fails now.
+                self._save(name, done, self.chain.state_dict() | {"sums": sums})
+            for sweep in range(done + 1, sweeps + 1):
+                backend.reseed(derive_seed(seed, sweep, backend.team.rank))
+                generator = torch.Generator(backend.device).manual_seed(derive_seed(seed, sweep))
+                log_prob, rates = self.chain.sweep(generator, layer is None or sweep > _UNSHRUNK_SWEEPS)
+                kept = max(sweep - sweeps // 2, 1)  # During the burn-in, the latest draw stands alone.
+                sums = self._with_draw(sums if kept > 1 else [], rates)
+                bar.update()
+                is_recorded = sweep == sweeps or sweep % math.ceil(sweeps / _RECORDS) == 0
+                if (is_saved := self._is_save_due(sweep == sweeps)) or is_recorded:
+                    self._publish(layer, sums, kept)
+                if is_recorded:
+                    used = sum(self.model.units_in_use()[slice(None) if layer is None else slice(layer, layer + 1)])
+                    score = {"log_probability_given_hidden": float(log_prob), "units_in_use": used}
+                    self._add_to_history({"stage": name, "epoch": sweep} | score)
+                    bar.set_postfix_str(f"log p(v | h) {float(log_prob):.1f}, {used} units in use", False)
+                if is_saved:
+                    self._save(name, sweep, self.chain.state_dict() | {"sums": [each.cpu() for each in sums]})
+
+    @torch.no_grad()
+    def _start(self, layer: int | None, seed: int) -> Chain:
+        backend, rows, team = self.backend, self.rows, self.backend.team
+        # Grey values are drawn once, as a posterior is of fixed data.
+        backend.reseed(derive_seed(seed, "start", team.rank))
+        layers, top_bias = self.model._layers(), self.model.top_bias.detach()
+        if layer is None:
+            visible = rows.draw(backend, torch.arange(len(rows)))
+        else:
+            picks = torch.randperm(len(rows), generator=derive_generator(seed))[: team.portion(_LAYER_ROWS)]
+            visible, layers = self.chain.hidden[0] if layer else rows.draw(backend, picks), layers[layer : layer + 1]
+            top_bias = top_bias.new_full((layers[0].in_features,), _TOP_BIAS)
+        weights = [Weights.at(each.weight, each.bias) for each in layers]
+        if not layers[0].bias.any():
+            rates = backend.to_tensor(visible, layers[0].out_features).mean(0)
+            team.average(rates)
+            weights[0].values[:, -1] = rates.logit(0.5 / (1 + min(self.settings.rows, _LAYER_ROWS)))
+        return Chain.start(backend, visible, weights, top_bias)
+
+    def _with_draw(self, sums: list[Tensor], rates: list[Tensor]) -> list[Tensor]:
+        """The sums of the draws and of their squares, for each layer's weights and rates and then the top's biases."""
+        draws = [*(each.values for each in self.chain.weights), *rates, self.chain.top_bias]
+        powers = [torch.stack([draw, draw.square()]) for draw in draws]
+        return [old + new for old, new in zip(sums, powers, strict=True)] if sums else powers
+
+    @torch.no_grad()
+    def _publish(self, layer: int | None, sums: list[Tensor], count: int) -> None:
+        means = [each[0] / count for each in sums]
+        if not all(mean.sum().isfinite() for mean in means):
+            raise FloatingPointError("a draw of the weights was not finite; build the model with dtype=torch.float64")
+        sds = [((each[1] - each[0].square() / count) / max(count - 1, 1)).clamp(min=0).sqrt() for each in sums]
+        layers = self.model._layers()[slice(None) if layer is None else slice(layer, layer + 1)]
+        for each, mean, sd, rate in zip(layers, means, sds, means[len(layers) :], strict=False):
+            for target, values in zip(
+                (each.weight, each.bias, each.weight_sd, each.bias_sd, each.input_rate),
+                (mean[:, :-1], mean[:, -1], sd[:, :-1], sd[:, -1], rate),
+                strict=True,
+            ):
+                target.copy_(values)
+        if layers[-1] is self.model.generative[-1]:
+            self.model.top_bias.copy_(means[-1])
+            self.model.top_bias_sd.copy_(sds[-1])
