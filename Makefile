@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= rbm optim mcmc linear
+BENCHMARKS ?= rbm belief_nets optim mcmc linear
 KERNELS := torchstoch/_backends/cpu
 
 .PHONY: mnist test lint bench test-cuda bench-cuda

@@ -31,7 +31,13 @@ def sweep_rows(bits: Tensor, unit: float) -> Iterator[list[str]]:
         chain = Chain(engine, engine.draw(bits), weights, start.top_bias, [engine.draw(hidden)])
         times[name] = seconds(partial(chain.sweep, torch.Generator().manual_seed(0)))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        yield [name, f"{times[name]:.1f}", f"{times[name] / unit:.1f}", f"{times[name] / times['numba']:.1f}", f"{peak:.1f}"]
+        yield [
+            name,
+            f"{times[name]:.1f}",
+            f"{times[name] / unit:.1f}",
+            f"{times[name] / times['numba']:.1f}",
+            f"{peak:.1f}",
+        ]
 
 
 def deep_rows(images: Tensor, test: Tensor, unit: float) -> Iterator[list[str]]:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from sklearn.svm import LinearSVC
 from torchstoch import datasets, linear
 
 L2 = 1e-4
+_HOPELESS = 6  # Seconds. A solver that is short of a goal by then is not the fastest.
 QUIET = {"l2": L2, "bias": False, "seed": 0, "progress": False}
 
 
@@ -80,6 +82,8 @@ def time_to(goal: float, fit: Any, objective: Any, efforts: Any) -> float:
         time = seconds(lambda effort=effort, results=results: results.append(fit(effort)))
         if objective(results[0]) <= goal:
             return min(time, seconds(partial(fit, effort))) if time < 3 else time
+        if time > _HOPELESS:
+            break
     return np.inf
 
 
@@ -97,9 +101,11 @@ def accuracy_rows(images: Any, labels: Any) -> Iterator[list[str]]:
         "SGDClassifier": (partial(peer_sgd, images, labels, learning_rate="invscaling", eta0=1.0, power_t=0.5), epochs),
         "LinearSVC": (
             lambda effort: (
-                LinearSVC(loss="hinge", C=strength, fit_intercept=False, max_iter=effort).fit(doubles, labels).coef_
+                LinearSVC(loss="hinge", C=strength, fit_intercept=False, max_iter=effort, random_state=0)
+                .fit(doubles, labels)
+                .coef_
             ),
-            epochs[4::2],
+            [*epochs, 150, 250, 500],
         ),
     }
     for name, (fit, efforts) in contenders.items():
@@ -125,8 +131,8 @@ def accuracy_rows(images: Any, labels: Any) -> Iterator[list[str]]:
     goal = logistic_objective(linear.logistic(doubles, labels, tol=1e-11, **QUIET).model.weight.detach().numpy()) + 1e-6
     contenders = {f"torchstoch, {method}": (ours(linear.logistic, method), epochs[4:]) for method in ("svrg", "saga")}
     contenders |= {
-        solver: (peer(solver), [1e-4, 3e-5, 1e-5, 3e-6])
-        for solver in ("newton-cholesky", "newton-cg", "lbfgs", "liblinear")
+        solver: (peer(solver), [1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6])
+        for solver in ("newton-cholesky", "newton-cg", "lbfgs", "liblinear", "sag", "saga")
     }
     for name, (fit, efforts) in contenders.items():
         yield ["Logistic to a gap of 1e-6", name, f"{time_to(goal, fit, logistic_objective, efforts):.2f}"]
@@ -153,8 +159,7 @@ def low_rank_rows() -> Iterator[list[str]]:
     )
     rated = {user: list(zip(own.tolist(), values.tolist(), strict=True)) for user, (own, values) in enumerate(lists)}
     trainset = surprise.Trainset(rated, {}, 70_000, 10_000, count, (-99, 99), {}, {})
-    peer = surprise.SVD(n_factors=16, n_epochs=10, lr_all=0.01, random_state=0)
-    theirs, (row, column) = seconds(partial(peer.fit, trainset)), (users[count:], items[count:])
+    row, column = users[count:], items[count:]
 
     def error(predictions: Any) -> float:
         return np.sqrt(np.square(np.asarray(predictions) - ratings[count:]).mean())
@@ -163,29 +168,52 @@ def low_rank_rows() -> Iterator[list[str]]:
         with torch.no_grad():
             return linear.low_rank(by_user, rank=16, epochs=epochs, seed=0, progress=False).model(row, column)
 
-    goal = error(trainset.global_mean + peer.bu[row] + peer.bi[column] + (peer.pu[row] * peer.qi[column]).sum(1))
     fit(1)
-    own = time_to(goal, fit, error, [2, 3, 4, 6, 8, 11, 15, 20, 30])
-    yield [f"{goal:.4f}", f"{theirs:.1f}", f"{own:.2f}", f"{theirs / own:.1f}x"]
+    for epochs, lr in [(3, 0.02), (5, 0.015), (10, 0.01)]:
+        peer = surprise.SVD(n_factors=16, n_epochs=epochs, lr_all=lr, random_state=0)
+        theirs = seconds(partial(peer.fit, trainset))
+        goal = error(trainset.global_mean + peer.bu[row] + peer.bi[column] + (peer.pu[row] * peer.qi[column]).sum(1))
+        own = time_to(goal, fit, error, [1, 2, 3, 4, 6, 8, 11, 15, 20, 30])
+        yield [str(epochs), f"{goal:.4f}", f"{theirs:.1f}", f"{own:.2f}", f"{theirs / own:.1f}x"]
+
+
+def growth_rows() -> Iterator[list[str]]:
+    """The larger table is ten copies of the smaller. Memory is what NumPy and PyTorch come to hold beside it."""
+    table, labels = text_like(800_000)
+    linear.svm(table[:1000], labels[:1000], epochs=1, **QUIET)
+    for copies in (1, 10):
+        big, targets = scipy.sparse.vstack([table] * copies, "csr"), np.tile(labels, copies)
+        Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+        before, time = peak_gigabytes(), seconds(partial(linear.svm, big, targets, epochs=2, **QUIET))
+        size = (big.data.nbytes + big.indices.nbytes) / 1e9
+        yield [f"{big.shape[0]:,}", f"{size:.2f}", f"{time:.2f}", f"{peak_gigabytes() - before:.2f}"]
+
+
+def peak_gigabytes() -> float:
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1e6
 
 
 def main() -> None:
     parts = chosen_parts(
-        __doc__, ["epochs", "accuracy", "low-rank"], ["torch", "numba", "scikit-learn", "scikit-surprise"]
+        __doc__, ["epochs", "accuracy", "low-rank", "growth"], ["torch", "numba", "scikit-learn", "scikit-surprise"]
     )
     warnings.simplefilter("ignore")
     images, labels = (each.numpy() for each in datasets.mnist(train=True))
     if "epochs" in parts:
         cases = [("MNIST, even against odd", images, labels % 2), ("MNIST, ten classes", images, labels)]
-        cases += [(f"sparse, {rows:,} rows", *text_like(rows)) for rows in (80_000, 800_000)]
+        cases += [("sparse, 800,000 x 47,000", *text_like(800_000))]
         header = ["Data", "SGDClassifier", "Ours", "Speed", "Its objective", "Ours", "Share of read bandwidth"]
         print_table("Seconds for five averaged epochs of an SVM", header, (epoch_row(*case) for case in cases))
     if "accuracy" in parts:
         print_table("Even against odd", ["Goal", "Solver", "Seconds"], accuracy_rows(images, labels % 2))
     if "low-rank" in parts:
         print_table(
-            "Rank 16 on ten million ratings", ["Held-out RMSE", "Surprise's seconds", "Ours", "Speed"], low_rank_rows()
+            "Rank 16 on ten million ratings",
+            ["Surprise's epochs", "Held-out RMSE", "Its seconds", "Ours", "Speed"],
+            low_rank_rows(),
         )
+    if "growth" in parts:
+        print_table("Two sparse epochs", ["Rows", "Data, GB", "Seconds", "Extra memory, GB"], growth_rows())
 
 
 if __name__ == "__main__":

@@ -37,9 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--test-data", type=Path, help="a file of test images; otherwise a seventh of a --data file is held out")
     add("--batch-size", type=cli.count(1), default=250, help="rows in each step")
     add("--backend", choices=["auto", "numba", "torch", "triton"], default="auto", help="the kernels to use")
-    earlier = parser.add_mutually_exclusive_group()
-    earlier.add_argument("--resume", action="store_true", help="go on with the run in --out")
-    earlier.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+    cli.add_resume_flags(parser)
     return parser.parse_args()
 
 
@@ -64,29 +62,19 @@ def load_data(arguments: argparse.Namespace) -> tuple[Tensor, Tensor]:
     return images[:-count], images[-count:]
 
 
-def check_earlier_run(arguments: argparse.Namespace) -> None:
-    found = [name for name in ("model.pt", *CHECKPOINTS) if (arguments.out / name).exists()]
-    if found and not (arguments.resume or arguments.overwrite):
-        raise ValueError(f"{arguments.out} holds an earlier run; add --resume or --overwrite, or choose another --out")
-    if arguments.resume and found and CHECKPOINTS[0] not in found:
-        raise ValueError(f"{arguments.out} holds a model but no checkpoint to resume; choose another --out")
-    if arguments.resume and CHECKPOINTS[1] in found and arguments.joint_epochs == 0:
-        raise ValueError(f"--joint-epochs 0 would drop the joint training in {arguments.out}; choose another --out")
-
-
 def main() -> None:
     started = time.perf_counter()
     arguments = parse_arguments()
     out, seed, backend = arguments.out, arguments.seed, arguments.backend
-    check_earlier_run(arguments)
+    cli.check_earlier_run(arguments, CHECKPOINTS)
+    if arguments.resume and (out / CHECKPOINTS[1]).exists() and arguments.joint_epochs == 0:
+        raise ValueError(f"--joint-epochs 0 would drop the joint training in {out}; choose another --out")
     train, test = load_data(arguments)
     if test[0].numel() != train[0].numel():
         raise ValueError(f"--test-data has {test[0].numel()} values an example, but --data has {train[0].numel()}")
     # The bits are the same for every --seed, so that runs can be compared.
     test = datasets.binarize(test, seed=0)
-    if arguments.overwrite and cli.is_leader():
-        for name in CHECKPOINTS:
-            (out / name).unlink(missing_ok=True)
+    cli.forget_earlier_run(arguments, CHECKPOINTS)
 
     torch.manual_seed(seed)
     dbn = DBN([train[0].numel(), *arguments.hidden]).to(arguments.device)

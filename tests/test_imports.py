@@ -18,6 +18,7 @@ LEVELS = [
     {"nn", "linear"},
     {"serialization"},
     {"training", "likelihood", "datasets", "plots", "cli"},
+    {"sklearn"},
     {"__init__", "__main__"},
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}

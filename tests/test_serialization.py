@@ -86,7 +86,7 @@ def test_no_code_runs_on_loading(path):
 
 
 def test_only_models_are_saved(path):
-    with pytest.raises(ValueError, match="must be an RBM or a DBN, got PosixPath"):
+    with pytest.raises(ValueError, match="must be an RBM, a DBN or a SigmoidBeliefNet, got PosixPath"):
         torchstoch.save(path, RBM(2, 2))
     with pytest.raises(ValueError, match="is a folder"):
         torchstoch.save(RBM(2, 2), path.parent)

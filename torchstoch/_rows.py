@@ -229,12 +229,24 @@ def _read_dataset(source: Any, name: str) -> Tensor:
     return torch.cat(batches) if batches else torch.empty(0)
 
 
+def _covers_all(loader: DataLoader[Any]) -> bool:
+    sampler: Any = loader.sampler
+    return type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(sampler.data_source)
+
+
+def check_row_order(data: Any, partner: str) -> None:
+    """Refuse data whose rows would not line up with those of the argument `partner`."""
+    if isinstance(data, DataLoader) and not (data.batch_size is not None and _covers_all(data)):
+        raise ValueError(
+            f"data is a DataLoader with its own sampler, so {partner} cannot be matched to its rows; pass a tensor"
+        )
+
+
 def _in_order(loader: DataLoader[Any]) -> DataLoader[Any]:
     """`loader` without shuffling or a dropped batch, which would make each reading another table."""
     sampler: Any = loader.sampler
-    covers_all = type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(sampler.data_source)
     is_subset = type(sampler) is SubsetRandomSampler
-    if loader.batch_size is None or not (covers_all or is_subset):
+    if loader.batch_size is None or not (_covers_all(loader) or is_subset):
         return loader
     return DataLoader(
         loader.dataset,

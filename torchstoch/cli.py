@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,7 +12,17 @@ import torch
 
 from ._files import PathLike, atomic_write
 
-__all__ = ["count", "is_leader", "parser", "run", "write_metrics"]
+__all__ = [
+    "add_resume_flags",
+    "check_earlier_run",
+    "count",
+    "forget_earlier_run",
+    "is_leader",
+    "parser",
+    "run",
+    "write_metrics",
+    "write_weights",
+]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -57,6 +67,30 @@ def parser(name: str, description: str | None) -> argparse.ArgumentParser:
     return result
 
 
+def add_resume_flags(parser: argparse.ArgumentParser, resume: bool = True) -> None:
+    """`--overwrite` and, for a recipe with checkpoints, `--resume`."""
+    flags = parser.add_mutually_exclusive_group()
+    flags.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+    if resume:
+        flags.add_argument("--resume", action="store_true", help="go on with the run in --out")
+
+
+def check_earlier_run(arguments: argparse.Namespace, checkpoints: Sequence[str]) -> None:
+    """Refuse to replace a `model.pt` or one of these checkpoints in `--out` unasked."""
+    found = [name for name in ("model.pt", *checkpoints) if (arguments.out / name).exists()]
+    resumes, flags = getattr(arguments, "resume", False), "--resume or --overwrite" if checkpoints else "--overwrite"
+    if found and not (resumes or arguments.overwrite):
+        raise ValueError(f"{arguments.out} holds an earlier run; add {flags}, or choose another --out")
+    if resumes and found and checkpoints[0] not in found:
+        raise ValueError(f"{arguments.out} holds a model but no checkpoint to resume; choose another --out")
+
+
+def forget_earlier_run(arguments: argparse.Namespace, checkpoints: Sequence[str]) -> None:
+    """With `--overwrite`, delete these checkpoints. Call it once the input has been checked."""
+    for name in checkpoints if arguments.overwrite and is_leader() else []:
+        (arguments.out / name).unlink(missing_ok=True)
+
+
 def is_leader() -> bool:
     """Whether this process is the one to write results: rank 0 under `torchrun`, or the only one."""
     return os.environ.get("RANK", "0") == "0"
@@ -66,6 +100,12 @@ def write_metrics(folder: PathLike, metrics: Mapping[str, Any]) -> None:
     """Write `folder/metrics.json`, atomically."""
     with atomic_write(Path(folder, "metrics.json")) as file:
         file.write(json.dumps(metrics, indent=2).encode() + b"\n")
+
+
+def write_weights(path: PathLike, module: torch.nn.Module) -> None:
+    """Write a module's `state_dict`, atomically."""
+    with atomic_write(path) as file:
+        torch.save(module.state_dict(), file)
 
 
 def run(main: Callable[[], None]) -> None:

@@ -64,10 +64,10 @@ def test_a_bad_mask_is_refused(mask, message):
         RBM(6, 4).impute(ROW.expand(2, -1), mask)
 
 
-@pytest.mark.parametrize("build", [lambda: RBM(8, 8), lambda: DBN([8, 8, 6])], ids=["RBM", "DBN"])
+@pytest.mark.parametrize("build", [lambda: RBM(12, 8), lambda: DBN([12, 8, 6])], ids=["RBM", "DBN"])
 def test_training_on_gaps_nearly_matches_whole_rows_and_beats_filling_with_means(build, backend):
-    teacher = randomised(RBM(8, 4), scale=3)
-    data, test = enumeration.draw_rows(teacher, 20_000), enumeration.draw_rows(teacher, 4000, seed=1)
+    patterns = 0.1 + 0.8 * torch.eye(3).repeat_interleave(4, 1)
+    data, test = patterns[torch.randint(3, (24_000,))].bernoulli().split(20_000)
     mask = torch.rand(data.shape) < 0.6
 
     def score(rows, **options):

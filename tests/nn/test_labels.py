@@ -6,6 +6,7 @@ import pytest
 import torch
 from enumeration import LEAST_P_VALUE, MOST_STANDARD_ERRORS, array, randomised
 from torch import nn
+from torch.utils.data import DataLoader
 
 import torchstoch
 from torchstoch.likelihood import log_likelihood
@@ -28,7 +29,8 @@ def with_each_label(dbn):
 
 
 def test_samples_of_a_label_and_the_likelihood_match_enumeration(device):
-    dbn = randomised(DBN([5, 4, 3], classes=2)).to(device)
+    dbn = randomised(DBN([5, 4, 3], classes=2), scale=1.2).to(device)
+    dbn.top.weight.data[:, 4:] = 2 * torch.tensor([1.0, -1.0]).repeat(dbn.top.n_visible // 2 - 2)  # Labels that matter.
     joint, wanted = with_each_label(dbn), torch.arange(20_000) % 2
     samples = dbn.sample(20_000, 40, label=wanted).cpu()
     for label, chances in enumerate(joint / joint.sum(1, keepdims=True)):
@@ -78,6 +80,7 @@ def test_fine_tuning_learns_repeatably_from_other_rows(device):
         (lambda: DBN([4, 3, 2]).sample(1, label=0), "classes="),
         (lambda: DBN([4, 3], classes=2), "two hidden layers"),
         (lambda: fine_tune(nn.Linear(4, 2), torch.eye(4), [0, 1]), "there are 4 rows"),
+        (lambda: fine_tune(nn.Linear(4, 2), DataLoader(torch.eye(4), sampler=[3, 1]), [0, 1]), "cannot be matched"),
         (lambda: fine_tune(nn.Linear(3, 2), torch.eye(4), [0, 1, 0, 1]), "rows of 4 values"),
     ],
 )

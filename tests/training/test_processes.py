@@ -74,6 +74,17 @@ def test_different_models_are_refused_everywhere_and_a_rank_can_train_alone(rank
     assert len(ranks[0]["alone"]) == 1
 
 
+def test_different_arguments_and_a_failed_callback_stop_every_rank(ranks):
+    for results in ranks:
+        assert all(f"{name} differs between" in results["mismatch", name] for name in ("lr", "validation"))
+        assert "no such key" in results["failed callback"]
+
+
+def test_ranks_sample_one_sigmoid_belief_net(ranks, likelihoods_of_one_process):
+    torch.testing.assert_close(*(results["sampled"].state_dict() for results in ranks), rtol=0, atol=0)
+    assert exact_likelihood(ranks[0]["sampled"]) > likelihoods_of_one_process.mean() - 0.1
+
+
 KILLER = """
 import os, runpy, signal, sys
 from torchstoch.training import _checkpoint, _stages

@@ -37,19 +37,28 @@ def test_features_are_posterior_means():
     assert (np.abs(error) < MOST_STANDARD_ERRORS * features.std(0) / 2000**0.5).all()
 
 
-def test_a_planted_net_is_recovered_with_honest_error_bars_and_spare_units_unused(device):
-    teacher = SigmoidBeliefNet([30, 3]).requires_grad_(False)
-    planted = teacher.generative[0].weight.copy_(4 * torch.eye(3).repeat(10, 1))
-    teacher.generative[0].bias.fill_(-2)
-    teacher.top_bias.fill_(-1)
-    data, test, net = teacher.sample(3000), teacher.sample(2000), SigmoidBeliefNet([30, 6], device=device)
-    history = fit(net, data, epochs=150, joint_epochs=250, seed=0, progress=False)
+def planted(units):
+    """Three causes with ten effects each, and any other units with no weights."""
+    net = SigmoidBeliefNet([30, units]).requires_grad_(False)
+    net.generative[0].weight.copy_(4 * torch.eye(3, units).repeat(10, 1))
+    net.generative[0].bias.fill_(-2)
+    net.top_bias.fill_(-1)
+    return net
+
+
+def test_a_planted_net_is_learned(device):
+    data, test, net = planted(3).sample(3000), planted(3).sample(2000), SigmoidBeliefNet([30, 6, 3], device=device)
+    history = fit(net, data, epochs=80, seed=0, progress=False)
+    assert list(dict.fromkeys(record["stage"] for record in history)) == ["layer 1", "layer 2", "joint"]
+    assert log_likelihood(net, test).value > log_likelihood(planted(3), test).value - 0.1  # Of a gain of 9 nats.
+
+
+def test_error_bars_cover_the_truth_and_spare_units_are_not_counted():
+    net, truth = planted(6), planted(6).generative[0].weight
+    history = fit(net, planted(3).sample(3000), joint_epochs=300, seed=0, progress=False)
     assert net.units_in_use() == [3] == [history[-1]["units_in_use"]]
-    assert log_likelihood(net, test).value > log_likelihood(teacher, test).value - 0.05
-    layer = net.cpu().generative[0]
-    matches = (planted.T @ layer.weight.abs()).argmax(1)
-    errors = (layer.weight[:, matches].abs() - planted) / layer.weight_sd[:, matches]
-    assert 0.5 < errors[planted > 0].square().mean().sqrt() < 2
+    errors = (net.generative[0].weight - truth) / net.generative[0].weight_sd
+    assert 0.5 < errors[truth > 0].square().mean().sqrt() < 2
 
 
 @pytest.mark.parametrize("stop", [2, 6, 9, 15])

@@ -175,6 +175,9 @@ class Backend(ABC):
     @abstractmethod
     def where(self, mask: States, chosen: States, otherwise: States) -> States: ...
 
+    def join(self, pieces: list[States]) -> States:
+        return torch.cat(pieces)
+
     def states_of(self, values: Tensor, units: Units) -> States:
         """Binary units draw their values as probabilities, and others hold them."""
         return self.draw(values) if units.kind == "binary" else self.cast(values)

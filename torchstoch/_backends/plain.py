@@ -9,6 +9,8 @@ from .interface import Backend, Inference, Layer, LayerLearner, Learner, Learner
 from .plain_inference import PlainInference
 from .units import BINARY, GaussianUnits, Units, softplus
 
+_FLIPS = 8  # Before each sweep of a machine with Gaussian units.
+
 
 class PlainBackend(Backend):
     def __init__(self, device: torch.device, dtype: torch.dtype, generator: torch.Generator | None) -> None:
@@ -160,7 +162,7 @@ class _MachineLearner(_Learner, MachineLearner):
 
     def learn(self, data: Tensor, hidden: Tensor, sweeps: int, step: Step) -> tuple[Tensor, Tensor]:
         for _ in range(sweeps):
-            visible = self.down.sample(hidden)
+            visible = self.down.sample(hidden if self.up.inputs.kind == "binary" else self._flip_some(hidden))
             negative = self.up.expected(visible)
             hidden = self.backend.draw(negative)
         positive = self.up.expected(data)
@@ -177,6 +179,22 @@ class _MachineLearner(_Learner, MachineLearner):
         self._ascend("input_bias", data_mean - chain_mean, step)
         self.state["input_bias"].addmv_(change.T, offset, alpha=-1)
         return visible, hidden
+
+    def _flip_some(self, hidden: Tensor) -> Tensor:
+        """Redraw random hidden units with the Gaussian ones integrated out: P(h) ∝ exp(bᵀh + ½ ‖a + Wᵀh‖²).
+
+        Given v, a flip must climb ½ ‖w‖², so once the sd is small block Gibbs alone would stay in one mode.
+        """
+        weight, hidden, shape = self.up.weight, hidden.clone(), (_FLIPS, len(hidden), 1)
+        couplings = torch.mm(weight, weight.T, out=weight.new_empty(len(weight), len(weight)))
+        own = self.up.bias + (weight * (self.down.bias + weight / 2)).sum(1)
+        couplings.diagonal().zero_()
+        picks = torch.randint(len(weight), shape, generator=self.backend.generator, device=weight.device)
+        noise = weight.new_empty(shape).uniform_(generator=self.backend.generator).logit_()
+        for units, margins in zip(picks, own[picks] + noise, strict=True):
+            pulls = couplings[units[:, 0]].mul_(hidden).sum(1, keepdim=True)
+            hidden.scatter_(1, units, pulls.add_(margins).gt_(0))
+        return hidden
 
     def _ascend_sd(self, statistics: Tensor, hidden: Tensor, step: Step) -> None:
         """Z does not depend on the sd, so its gradient needs no chains."""

@@ -35,8 +35,8 @@ def log_likelihood(
 
     For an RBM this is −F(v) − log Z. For a DBN, hidden layers h are drawn from the recognition weights q, with
     weights w = P(v, h) / q(h | v). `bound` is the mean of log w, and `value` is the log of the mean of w. Given
-    log Z, both are lower bounds in expectation, and `value` rises to the truth with `samples`. Labels in the
-    top RBM are summed over.
+    log Z, both are lower bounds in expectation, and `value` rises to the truth with `samples`. With labels in
+    the top RBM, only the states of its label units that name one class are summed, so `value` stays below the truth.
 
     For a SigmoidBeliefNet, w comes from AIS over each row's hidden units, by default 2 `chains` of 1,000 `steps`, and
     `value` rises to the truth with both. Hidden layers of up to 12 units are summed over exactly.

@@ -38,7 +38,12 @@ class Design:
         """The compiled loops trust them."""
         starts, columns = self.table.crow_indices(), self.table.col_indices()
         low, high = map(int, columns.aminmax()) if len(columns) else (0, 0)
-        if low < 0 or high >= self.columns or starts[0] != 0 or starts[-1] > len(columns) or starts.diff().min() < 0:
+        fits = (
+            len(starts) == self.rows + 1
+            and len(self.table.values()) == len(columns)
+            and 0 <= low <= high < self.columns
+        )
+        if not fits or starts[0] != 0 or starts[-1] > len(columns) or starts.diff().min() < 0:
             raise ValueError(
                 f"X is a damaged sparse matrix: its indices do not fit its shape {tuple(self.table.shape)}"
             )

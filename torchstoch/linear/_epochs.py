@@ -1,5 +1,6 @@
 """The loop over epochs that all fits share: its history, its bar, and when it stops."""
 
+import copy
 import time
 import warnings
 from collections.abc import Callable
@@ -45,9 +46,10 @@ class Epochs:
                 latest = solution()
                 history[-1]["objective"] = latest.objective
             history[-1]["seconds"] = spent = spent + time.perf_counter() - started
-            if (
-                latest is not None and self.callback is not None and self.callback(latest) is True
-            ) or self._has_settled(history):
+            # A copy, so that a solution that the callback keeps can be resumed from.
+            if (latest and self.callback and self.callback(copy.deepcopy(latest)) is True) or self._has_settled(
+                history
+            ):
                 break
         else:
             if self.tol is not None:

@@ -2,9 +2,10 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ._solution import Solution, as_module
 from ._solvers import Solver
 from ._step_sizes import make_solver, sample_of, warn_if_unscaled
 
+_PILOT_ROWS = 500
 _STREAM_GROWTH = 0.1  # An epoch of a stream is this share of the batches so far, so its history stays short.
 
 
@@ -29,6 +31,11 @@ class Progress:
     seed: int
     first_loss: float
     batches: int = 0
+    mean_weight: float = 1.0
+
+
+def _shape(problem: Problem) -> tuple[int, int]:
+    return problem.outputs, problem.design.columns
 
 
 def _begin(problem: Problem, method: SGD | SAGA | SVRG, seed: int, resume: Solution | None) -> Progress:
@@ -40,7 +47,7 @@ def _begin(problem: Problem, method: SGD | SAGA | SVRG, seed: int, resume: Solut
         "method": method,
         "device": design.device,
     }
-    identity |= {"shape": (problem.outputs, design.columns), "rows": None if isinstance(method, SGD) else design.rows}
+    identity |= {"shape": _shape(problem), "rows": None if isinstance(method, SGD) else design.rows}
     if resume is not None:
         return resumed(resume, identity)
     sample = sample_of(problem, derive_seed(seed, "sample"))
@@ -79,6 +86,19 @@ def _solution(problem: Problem, progress: Progress, history: list[Any], mean_los
     return Solution(model, _checked(objective, problem, progress), history, problem.classes, progress)
 
 
+def _warn_if_worse(solution: Solution, problem: Problem, progress: Progress) -> Solution:
+    """`first_loss` is of a sample, so the verdict is too."""
+    if solution.objective > 2 * progress.first_loss + 1e-9:
+        sample = sample_of(problem, derive_seed(progress.seed, "sample"))
+        if (reached := problem.objective(*progress.solver.answer(), sample)) > 2 * progress.first_loss + 1e-9:
+            warnings.warn(
+                f"the fit ended at an objective of about {reached:.3g}, worse than the {progress.first_loss:.3g} "
+                f"that it began at; lower lr={progress.solver.lr:.3g}, or run more epochs",
+                stacklevel=6,
+            )
+    return solution
+
+
 def fit_table(
     problem: Problem, method: SGD | SAGA | SVRG, epochs: Epochs, seed: int, resume: Solution | None
 ) -> Solution:
@@ -89,7 +109,7 @@ def fit_table(
         total = progress.solver.visit(problem, problem.design.shuffle(derive_seed(progress.seed, "order", number)))
         return _checked(total / problem.design.rows, problem, progress, may_be_large=True)
 
-    return epochs.run(history, epoch, lambda: _solution(problem, progress, history))
+    return _warn_if_worse(epochs.run(history, epoch, lambda: _solution(problem, progress, history)), problem, progress)
 
 
 def fit_stream(
@@ -102,22 +122,26 @@ def fit_stream(
 ) -> Solution:
     """`build` makes a problem from a batch and the classes so far. The limit of `epochs` counts batches."""
     batches, epochs.limit = islice(batches, epochs.limit), None
-    if (first := next(batches, None)) is None:
+    waiting: list[Problem] = []
+    classes, rows = None if resume is None else resume.classes, 0
+    for batch in batches:
+        waiting.append(build(batch, classes))
+        classes, rows = waiting[0].classes, rows + waiting[-1].design.rows
+        if rows >= _PILOT_ROWS or resume is not None or _shape(waiting[-1]) != _shape(waiting[0]):
+            break
+    if not waiting:
         raise ValueError("X is a stream with no batches")
-    problem = build(first, None if resume is None else resume.classes)
+    pilot = Problem.joined([each for each in waiting if _shape(each) == _shape(waiting[0])])
+    mean_weight = pilot.mean_weight() if resume is None else getattr(resume._state, "mean_weight", 1.0)
+    problem = pilot.normalised(mean_weight)
     progress, history = _begin(problem, method, seed, resume), [] if resume is None else copy.deepcopy(resume.history)
-    waiting = [problem]
-
-    def problems(count: int) -> Iterator[Problem]:
-        if waiting:
-            yield waiting.pop()
-            count -= 1
-        yield from (build(batch, problem.classes) for batch in islice(batches, count))
+    progress.mean_weight = mean_weight
+    problems = (each.normalised(mean_weight) for each in chain(waiting, (build(batch, classes) for batch in batches)))
 
     def epoch(_: int) -> float | None:
         total, rows = 0.0, 0
-        for batch in problems(1 + int(_STREAM_GROWTH * progress.batches)):
-            if (shape := (batch.outputs, batch.design.columns)) != progress.identity["shape"]:
+        for batch in islice(problems, 1 + int(_STREAM_GROWTH * progress.batches)):
+            if (shape := _shape(batch)) != progress.identity["shape"]:
                 raise ValueError(f"batch {progress.batches} has {shape} outputs and columns, unlike the first")
             progress.batches, rows = progress.batches + 1, rows + batch.design.rows
             total += _checked(
@@ -125,4 +149,5 @@ def fit_stream(
             )
         return total / rows if rows else None
 
-    return epochs.run(history, epoch, lambda: _solution(problem, progress, history, history[-1]["loss"]))
+    solution = epochs.run(history, epoch, lambda: _solution(problem, progress, history, history[-1]["loss"]))
+    return solution if resume is not None else _warn_if_worse(solution, problem, progress)

@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .._backends.losses import HINGE, LOGISTIC, SQUARED
 from .._checks import check_choice, check_number, memory_advice
-from .._rows import as_tensor
 from .._seeds import resolve_seed
 from .._team import Team
 from ._allreduce import fit_together
@@ -45,7 +44,8 @@ def svm(
     Args:
         X: One example a row: a tensor on any device, a NumPy or memory-mapped array, or a sparse matrix from
             PyTorch or SciPy. Contiguous or CSR floats are read in place. Or a stream, perhaps endless: an iterator
-            or a `DataLoader` of (X, y) or (X, y, sample_weight) batches, in random order.
+            or a `DataLoader` of (X, y) or (X, y, sample_weight) batches, in random order, whose first
+            500 rows set the step size.
         y: Labels of any sortable kind.
         l2: The penalty, which spares the bias. scikit-learn's C is 1 / (rows × l2).
         bias: Fit an intercept.
@@ -165,7 +165,9 @@ def _fit(
     elif epochs.limit is None:
         epochs.limit, epochs.tol = _MOST_EPOCHS, epochs.tol or _TOL
     if not isinstance(method, AllReduce):
-        return fit_table(Problem.build(X, y, sample_weight, classes, loss, l2, bias), method, epochs, seed, resume)
+        return fit_table(
+            Problem.build(X, y, sample_weight, classes, loss, l2, bias).normalised(), method, epochs, seed, resume
+        )
 
     if resume is not None:
         raise ValueError("resume does not apply to method='allreduce', which runs to its tolerance; lower tol")
@@ -173,9 +175,5 @@ def _fit(
     if loss != SQUARED and classes is None:  # One shard may lack a class.
         classes = find_classes(np.concatenate(team.gather(find_classes(y, fewest=1))))
     problem = Problem.build(X, y, sample_weight, classes, loss, l2, bias)
-    mass = (
-        problem.design.rows
-        if sample_weight is None
-        else float(as_tensor(sample_weight, "sample_weight").double().sum())
-    )
+    problem, mass = problem.normalised(), problem.mean_weight() * problem.design.rows
     return fit_together(problem, team.weighted_by(mass), method.warm_start, epochs, seed)

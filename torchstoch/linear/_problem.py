@@ -1,6 +1,6 @@
 """An objective: checked data and targets, a loss and a penalty."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ class Problem:
 
     @classmethod
     def build(cls, X: Any, y: Any, sample_weight: Any, classes: Any, loss: int, l2: float, bias: bool) -> "Problem":
+        """Its `shares` are the weights as given; see `normalised`."""
         design = Design(X)
         if y is None:
             raise ValueError("y is missing; pass the targets, or as X an iterator of (X, y) batches")
@@ -46,6 +47,25 @@ class Problem:
         if not targets.isfinite().all():
             raise ValueError("y has NaN or infinite values; drop those rows")
         return cls(design, targets, _shares(sample_weight, design), classes, loss, l2, bool(bias))
+
+    @classmethod
+    def joined(cls, problems: list["Problem"]) -> "Problem":
+        """The batches of a stream as one."""
+        if len(problems) == 1:
+            return problems[0]
+        designs = [each.design for each in problems]
+        tables = [each.table.to_sparse_coo() if designs[0].sparse else each.table.to_dense() for each in designs]
+        shares = [each.shares if len(each.shares) else torch.ones_like(each.targets[:, 0]) for each in problems]
+        targets = torch.cat([each.targets for each in problems])
+        return replace(problems[0], design=Design(torch.cat(tables)), targets=targets, shares=torch.cat(shares))
+
+    def mean_weight(self) -> float:
+        if not (mean := float(self.shares.mean()) if len(self.shares) else 1.0):
+            raise ValueError("sample_weight must be finite and at least 0, and not all 0")
+        return mean
+
+    def normalised(self, mean_weight: float | None = None) -> "Problem":
+        return replace(self, shares=self.shares / (mean_weight or self.mean_weight()))
 
     @property
     def outputs(self) -> int:
@@ -164,6 +184,6 @@ def _shares(sample_weight: Any, design: Design) -> Tensor:
     shares = as_tensor(sample_weight, "sample_weight").detach().to(design.device, torch.float64)
     if shares.shape != (design.rows,):
         raise ValueError(f"sample_weight has shape {tuple(shares.shape)}, but X has {design.rows} rows")
-    if not (shares.isfinite().all() and shares.min() >= 0 and shares.max() > 0):
-        raise ValueError("sample_weight must be finite and at least 0, and not all 0")
-    return (shares / shares.mean()).contiguous()
+    if not (shares.isfinite().all() and shares.min() >= 0):
+        raise ValueError("sample_weight must be finite and at least 0")
+    return shares.contiguous()

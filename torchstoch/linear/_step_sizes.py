@@ -112,12 +112,16 @@ def warn_if_unscaled(problem: Problem, sample: Order) -> None:
         columns, values = design.table.col_indices()[:count].long(), design.table.values()[:count].double()
         squares, counts = columns.bincount(values.square(), design.columns), columns.bincount(minlength=design.columns)
         sizes, is_offset = (squares / counts)[squares > 0].sqrt(), False
+        common = sizes[:0]  # In text, the commonest words are meant to be small.
     else:
         rows = design.take(torch.from_numpy(sample[: max(10, 2**18 // design.columns)]).to(design.device)).double()
         squares, means = rows.square().mean(0), rows.mean(0)
         variances, sizes = squares - means**2, (squares / (rows != 0).double().mean(0))[squares > 0].sqrt()
+        common = sizes[(rows != 0).double().mean(0)[squares > 0] >= 0.2] if len(rows) >= 10 else sizes[:0]
         is_offset = len(rows) >= 10 and bool(((variances > 1e-12 * squares) & (means**2 > 100 * variances)).any())
-    if is_offset or (len(sizes) and sizes.max() > _MOST_IMBALANCE * sizes.kthvalue(len(sizes) // 4 + 1).values):
+    # A rare column may be small by chance, so those count only if a quarter of all are as small.
+    small = torch.cat([common, sizes.sort().values[len(sizes) // 4 :]])
+    if is_offset or (len(sizes) and sizes.max() > _MOST_IMBALANCE * small.min()):
         problem_found = (
             "has a column whose mean dwarfs its spread" if is_offset else "has columns of very different sizes"
         )

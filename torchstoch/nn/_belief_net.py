@@ -13,7 +13,7 @@ from .._backends import select_backend
 from .._backends.interface import Backend, States
 from .._backends.units import BINARY, GaussianUnits, Units
 from .._checks import check_choice, check_count, check_finite, memory_advice
-from .._rows import Rows, as_table
+from .._rows import Rows, as_table, check_row_order
 from .._seeds import derive_seed, resolve_seed
 from ._inputs import as_probabilities, as_units
 
@@ -129,6 +129,7 @@ class BeliefNet(nn.Module, ABC):
         check_finite(self)
         if mask is None:
             raise ValueError("mask must be True where a value is known; for gaps of NaN, pass ~data.isnan()")
+        check_row_order(data, "mask")
         table, engine = as_table(data, "data"), self._backend(backend)
         rows = self._rows(table, mask=mask)
         engine.reseed(derive_seed(resolve_seed(seed), "impute"))
@@ -145,9 +146,10 @@ class BeliefNet(nn.Module, ABC):
     def _impute_rows(self, backend: Backend, rows: Rows, picks: Tensor, chains: int, steps: int) -> Tensor:
         assert rows.known is not None
         repeated, units = picks.repeat(chains), self._units
-        sweeps = self._clamped_sweeps(
-            backend, rows.draw(backend, repeated), rows.known.draw(backend, repeated), steps // 2
-        )
+        start, clamped = rows.draw(backend, repeated), rows.known.draw(backend, repeated)
+        if isinstance(units, GaussianUnits):  # These rows may say nothing of a column's scale.
+            start = backend.where(clamped, start, backend.cast(units.center))
+        sweeps = self._clamped_sweeps(backend, start, clamped, steps // 2)
         looks = range(steps - 1, steps // 2 - 1, -max(1, steps // (2 * _LOOKS)))
         means, variances = [], []
         for hidden in (hidden for step, hidden in zip(range(steps), sweeps, strict=False) if step in looks):

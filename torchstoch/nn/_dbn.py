@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import linear, one_hot, pad
 
 from .._backends.interface import Backend, Layer, States
-from .._backends.units import BINARY, Units
+from .._backends.units import BINARY, Units, softplus
 from .._checks import check_count
 from .._rows import as_labels, as_tensor
 from ._belief_net import BeliefNet, check_sizes
@@ -139,9 +139,18 @@ class DBN(BeliefNet):
 
     def _label_logits(self, features: Tensor) -> Tensor:
         """−F of the top RBM, with each label in turn beside these activities of the layer below it."""
-        codes = self._label_units(torch.arange(self.classes, device=features.device)).to(features.dtype)
-        joined = (torch.cat([features, code.expand(*features.shape[:-1], -1)], -1) for code in codes)
-        return -torch.stack([self.top.free_energy(each) for each in joined], -1)
+        dtype, top = torch.promote_types(features.dtype, torch.float32), self.top
+        codes, features = (
+            self._label_units(torch.arange(self.classes, device=features.device)).to(dtype),
+            features.to(dtype),
+        )
+        (weight, label_weight), (bias, label_bias) = (
+            each.to(dtype).tensor_split([self.sizes[-2]], -1) for each in (top.weight, top.visible_bias)
+        )
+        with torch.autocast(features.device.type, enabled=False):  # Half precision would round them by whole nats.
+            fields = linear(features, weight, top.hidden_bias.to(dtype))
+            hidden_terms = torch.stack([softplus(fields + shift).sum(-1) for shift in codes @ label_weight.T], -1)
+            return hidden_terms + (features @ bias)[..., None] + codes @ label_bias
 
     def label_probabilities(self, visible: Tensor) -> Tensor:
         """P(label | features) under the top RBM, for a net with `classes`."""

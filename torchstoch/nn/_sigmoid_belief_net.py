@@ -14,6 +14,7 @@ from ._belief_net import BeliefNet, check_sizes
 from ._causes import Causes, annealing_path
 
 _INITIAL_WEIGHT_SD = 0.1
+_CLEAR_SDS = 4
 _LEAST_EFFECT = 0.01  # The variance that a unit in use adds to the logits below it, in all.
 
 
@@ -77,11 +78,14 @@ class SigmoidBeliefNet(BeliefNet):
 
     @torch.no_grad()
     def units_in_use(self) -> list[int]:
-        """For each hidden layer, how many units both vary from row to row and have weights that matter."""
-        return [
-            int((layer.input_rate * (1 - layer.input_rate) * layer.weight.square().sum(0) > _LEAST_EFFECT).sum())
-            for layer in self._layers()
-        ]
+        """For each hidden layer, how many units both vary from row to row and have weights that are clearly not 0."""
+        counts = []
+        for layer in self._layers():
+            clear = layer.weight * (layer.weight.abs() > _CLEAR_SDS * layer.weight_sd)
+            counts.append(
+                int((layer.input_rate * (1 - layer.input_rate) * clear.square().sum(0) > _LEAST_EFFECT).sum())
+            )
+        return counts
 
     def _is_jointly_trained(self) -> bool:
         return bool(self.top_bias.any())
@@ -122,10 +126,10 @@ class SigmoidBeliefNet(BeliefNet):
         visible, engine = self._as_visible(visible), self._backend(backend)
         engine.reseed(derive_seed(resolve_seed(seed), "features"))
         sweeps = self._posterior_sweeps(engine, engine.draw(visible.reshape(-1, self.n_visible)), None, steps // 2)
-        total = visible.new_zeros(*visible.shape[:-1], self.sizes[layer])
+        total = visible.new_zeros(*visible.shape[:-1], self.sizes[layer], dtype=engine.dtype)
         for hidden in islice(sweeps, steps // 2, steps):
             total += engine.to_tensor(hidden[layer % depth - 1], self.sizes[layer]).view(total.shape)
-        return total / (steps - steps // 2)
+        return (total / (steps - steps // 2)).to(visible.dtype)
 
     @torch.no_grad()
     @memory_advice("count")

@@ -13,6 +13,7 @@ from ..nn._causes import Causes, annealing_path
 from ._posterior import Weights, draw_top_bias
 
 _SETTLING_SWEEPS = 10
+_PIECE_ROWS = 4096
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Chain:
     def state_dict(self) -> dict[str, Any]:
         sizes = [len(self.weights[0].values), *(len(each.unit_scales) for each in self.weights)]
         states = zip([self.visible, *self.hidden], sizes, strict=True)
-        own = [_packed(self.backend.to_tensor(each, size)) for each, size in states]
+        own = [_packed(self.backend, each, size) for each, size in states]
         shared = {"weights": [vars(each) for each in self.weights], "top_bias": self.top_bias, "sizes": sizes}
         return tree_map_only(Tensor, Tensor.cpu, shared) | {"states": self.backend.team.gather(own)}
 
@@ -68,13 +69,15 @@ class Chain:
             Tensor, lambda each: each.to(backend.device), (state["weights"], state["top_bias"])
         )
         own = zip(state["states"][backend.team.rank], state["sizes"], strict=True)
-        visible, *hidden = (backend.draw(_unpacked(each, size)) for each, size in own)
+        visible, *hidden = (_unpacked(backend, each, size) for each, size in own)
         return cls(backend, visible, [Weights(**each) for each in weights], top_bias, hidden)
 
 
-def _packed(bits: Tensor) -> Tensor:
-    return torch.from_numpy(np.packbits(bits.bool().numpy(force=True), 1))
+def _packed(backend: Backend, states: States, size: int) -> list[Tensor]:
+    """In pieces, so that sparse data is never dense all at once."""
+    pieces = (backend.to_tensor(states[at : at + _PIECE_ROWS], size) for at in range(0, len(states), _PIECE_ROWS))
+    return [torch.from_numpy(np.packbits(piece.bool().numpy(force=True), 1)) for piece in pieces]
 
 
-def _unpacked(packed: Tensor, size: int) -> Tensor:
-    return torch.from_numpy(np.unpackbits(packed.numpy(), 1, size))
+def _unpacked(backend: Backend, pieces: list[Tensor], size: int) -> States:
+    return backend.join([backend.draw(torch.from_numpy(np.unpackbits(piece.numpy(), 1, size))) for piece in pieces])

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number, memory_advice
-from .._rows import Rows, as_labels, as_table
+from .._rows import Rows, as_labels, as_table, check_row_order
 from .._seeds import derive_seed, private_stream, resolve_seed
 from ._batches import BatchOrder
 from ._run import Record
@@ -80,7 +80,10 @@ def fine_tune(
     assert rows.labels is not None
     with private_stream(seed, like.device), torch.enable_grad():
         for epoch in (bar := tqdm(range(1, epochs + 1), "fine-tuning", unit="epoch", disable=not progress)):
-            block, total = range((epoch - 1) * epoch_steps, epoch * epoch_steps), like.new_zeros(())
+            block, total = (
+                range((epoch - 1) * epoch_steps, epoch * epoch_steps),
+                like.new_zeros((), dtype=torch.float64),
+            )
             classifier.train()
             for step, picks in zip(block, order.batches(block), strict=True):
                 optimizer.param_groups[0]["lr"] = lr * min(1.0, (step + 1) / (_WARM_UP * steps)) * (1 - step / steps)
@@ -105,6 +108,7 @@ def fine_tune(
 
 @torch.no_grad()
 def _labelled_rows(classifier: nn.Module, data: Any, labels: Any, name: str) -> Rows:
+    check_row_order(data, "labels")
     table, like = as_table(data, name), next(classifier.parameters())
     rows = Rows(table, math.prod(table.shape[1:]), name, real=True)
     try:

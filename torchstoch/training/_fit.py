@@ -5,7 +5,7 @@ from typing import Any
 
 from .._checks import check_finite, memory_advice
 from .._files import PathLike
-from .._rows import as_labels
+from .._rows import as_labels, check_row_order
 from .._seeds import resolve_seed
 from .._team import Team
 from ..nn import DBN, RBM, SigmoidBeliefNet
@@ -67,7 +67,7 @@ def fit(
         gibbs_steps: Sweeps of the chains a step; by default rising from 1 to 9 over each stage.
         chains: The number of persistent chains; by default `batch_size`.
         lr: The largest step of a weight, which falls linearly to 0; by default 0.016, times
-            √(batch_size / 250) for smaller batches, and less for Gaussian units.
+            √(batch_size / 250) for smaller batches.
         joint_lr: The same for up-down training; by default 0.005, scaled alike.
         weight_decay: The L2 penalty; by default 0.01 √(visible × hidden units) / rows, and at least 1e-4.
         eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage;
@@ -115,6 +115,8 @@ def fit(
     if bool(classes) == (labels is None):
         raise ValueError("labels go with a DBN that has classes; give both or neither, and see also fine_tune")
 
+    if classes or mask is not None:
+        check_row_order(data, "labels" if classes else "mask")
     engine, rows = model._backend(backend), model._rows(data, mask=mask)
     rows.labels = as_labels(labels, len(rows), classes) if classes else None
     held_out = None if validation is None else model._rows(validation, "validation")

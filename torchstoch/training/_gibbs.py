@@ -91,7 +91,7 @@ class Gibbs(Run):
         backend.reseed(derive_seed(seed, "start", team.rank))
         layers, top_bias = self.model._layers(), self.model.top_bias.detach()
         if layer is None:
-            visible = rows.draw(backend, torch.arange(len(rows)))
+            visible = backend.join([rows.draw(backend, picks) for picks in rows.chunks(len(rows))])
         else:
             picks = torch.randperm(len(rows), generator=derive_generator(seed))[: team.portion(_LAYER_ROWS)]
             visible, layers = self.chain.hidden[0] if layer else rows.draw(backend, picks), layers[layer : layer + 1]

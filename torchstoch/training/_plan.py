@@ -11,7 +11,6 @@ from ..nn import DBN, RBM
 _BATCH_SIZE = 250
 _LR = 0.016
 _JOINT_LR = 0.005
-_GAUSSIAN_SHARE = 0.5  # Of those steps.
 _STEPS = 6000
 _LEAST_WEIGHT_DECAY = 1e-4
 _PRIOR_PRECISION = 0.01
@@ -25,6 +24,11 @@ _WARM_UP = 0.03  # The share of the steps over which the rate rises.
 _LAST_SWEEPS = 9
 _RECORDS = 100
 _BLOCK_STEPS = 32
+
+
+def default_lr(batch_size: int, largest: float = _LR) -> float:
+    """Smaller batches have noisier gradients."""
+    return largest * math.sqrt(min(batch_size, _BATCH_SIZE) / _BATCH_SIZE)
 
 
 @dataclass(frozen=True)
@@ -74,8 +78,6 @@ class Settings:
             joint_epochs = (epochs or default_epochs) if is_deep else 0
         if check_count("joint_epochs", joint_epochs, 0 if epochs else 1) and not is_deep:
             raise ValueError(f"joint_epochs={joint_epochs} needs a DBN with at least two hidden layers; leave it out")
-        scale = math.sqrt(min(batch_size, _BATCH_SIZE) / _BATCH_SIZE)
-        scale *= 1 if model._units.kind == "binary" else _GAUSSIAN_SHARE
         if weight_decay is None:
             weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * math.sqrt(math.prod(model.sizes[:2])) / rows)
         return cls(
@@ -85,8 +87,10 @@ class Settings:
             batch_size=min(batch_size, rows),
             chains=batch_size if chains is None else check_count("chains", chains),
             gibbs_steps=None if gibbs_steps is None else check_count("gibbs_steps", gibbs_steps),
-            lr=_LR * scale if lr is None else check_number("lr", lr, above=0),
-            joint_lr=_JOINT_LR * scale if joint_lr is None else check_number("joint_lr", joint_lr, above=0),
+            lr=default_lr(batch_size) if lr is None else check_number("lr", lr, above=0),
+            joint_lr=default_lr(batch_size, _JOINT_LR)
+            if joint_lr is None
+            else check_number("joint_lr", joint_lr, above=0),
             weight_decay=check_number("weight_decay", weight_decay, at_least=0),
             eta=_ETA if eta is None else check_number("eta", eta, at_least=1),
             seed=seed,

@@ -38,6 +38,9 @@ class NumbaBackend(Backend):
     def to_tensor(self, states: Words, units: int) -> Tensor:
         return torch.from_numpy(to_bits(states, units)).to(self.dtype)
 
+    def join(self, pieces: list[Words]) -> Words:
+        return np.concatenate(pieces)
+
     def where(self, mask: Words, chosen: Words, otherwise: Words) -> Words:
         return mask & chosen | ~mask & otherwise
 

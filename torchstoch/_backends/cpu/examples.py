@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ..losses import HINGE, SQUARED
 from .compiler import inline
-from .lanes import WIDTH, prefetch
+from .lanes import WIDTH, prefetch, prefetch_line
 
 Table = Any
 Reals = NDArray[Any]
@@ -58,7 +58,7 @@ def _fetch(table: Table, row: int, at: int) -> Any:
     return prefetch(table, (row, at))
 
 
-@_or_sparse(lambda table, row, at: prefetch(table[0], (row,)))
+@_or_sparse(lambda table, row, at: prefetch_line(table[0], (row,)))
 def fetch_edges(table: Table, row: int, at: int) -> Any:
     """Start to bring in what `fetch_row` will need."""
 
@@ -91,6 +91,16 @@ def add(table: Table, row: int, factor: float, vectors: Reals, which: int) -> No
     for at in entries(table, row):
         column, value = entry(table, row, at)
         vectors[np.uint64(which), column] += scale * value
+
+
+@_vectorised
+def add_to_both(table: Table, row: int, factor: float, second: float, vectors: Reals, which: int, other: int) -> None:
+    """Two calls of `add` in one reading of the row."""
+    scale, other_scale = vectors.dtype.type(factor), vectors.dtype.type(second)
+    for at in entries(table, row):
+        column, value = entry(table, row, at)
+        vectors[np.uint64(which), column] += scale * value
+        vectors[np.uint64(other), column] += other_scale * value
 
 
 @_vectorised

@@ -206,12 +206,12 @@ def store(_: Any, array: Any, index: Any, x: Any) -> Any:
     return types.none(array, index, lanes_type), generate
 
 
-def _prefetcher(for_writing: bool) -> Any:
+def _prefetcher(for_writing: bool, elements: int = WIDTH) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         start = address(context, builder, signature, values, ir.IntType(8))
         function_type = ir.FunctionType(ir.VoidType(), [start.type, INT32, INT32, INT32])
         function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-        for cache_line in range(0, WIDTH * signature.args[0].dtype.bitwidth // 8, 64):
+        for cache_line in range(0, elements * signature.args[0].dtype.bitwidth // 8, 64):
             line = builder.gep(start, [INT32(cache_line)])
             builder.call(function, [line, INT32(int(for_writing)), INT32(2), INT32(1)])
 
@@ -220,4 +220,5 @@ def _prefetcher(for_writing: bool) -> Any:
 
 # Start to bring 32 elements from `array[index]` on into the cache. Any index is safe.
 prefetch = _prefetcher(for_writing=False)
+prefetch_line = _prefetcher(for_writing=False, elements=1)
 claim = _prefetcher(for_writing=True)  # Also takes them from the other cores, ahead of a store.

@@ -16,7 +16,20 @@ from numba import prange
 from numpy.typing import NDArray
 
 from .compiler import inline, serial, threaded
-from .examples import Reals, Table, add, differentiate, dot, entries, entry, fetch_edges, fetch_row, squared_length
+from .examples import (
+    Reals,
+    Table,
+    add,
+    add_to_both,
+    differentiate,
+    dot,
+    entries,
+    entry,
+    fetch_edges,
+    fetch_row,
+    squared_length,
+)
+from .lanes import prefetch_line
 from .sparse import block_bounds
 
 Indices = NDArray[np.int64]
@@ -26,9 +39,11 @@ _AHEAD = 2
 
 
 @inline
-def _look_ahead(table: Table, rows: Indices, position: int) -> None:
+def _look_ahead(table: Table, rows: Indices, examples: Indices, targets: Reals, position: int) -> None:
+    ahead = min(position + _AHEAD, len(rows) - 1)
     fetch_edges(table, rows[min(position + 3 * _AHEAD, len(rows) - 1)], 0)
-    fetch_row(table, rows[min(position + _AHEAD, len(rows) - 1)])
+    fetch_row(table, rows[ahead])
+    prefetch_line(targets, (examples[ahead],))
 
 
 @inline
@@ -80,7 +95,7 @@ def sgd(
         start, step, blend = index * batch_size, steps[index], blends[index]
         count = min(batch_size, len(rows) - start)
         for at in range(count):
-            _look_ahead(table, rows, start + at)
+            _look_ahead(table, rows, examples, targets, start + at)
             for output in range(outputs):
                 slopes[at, output] = scale * dot(table, rows[start + at], vectors, output) + biases[output]
             total += differentiate(loss, slopes, at, targets, shares, examples[start + at])
@@ -96,9 +111,7 @@ def sgd(
                     change = -step * slopes[at, output] / (count * scale)
                     if project:
                         norm += change * (2 * dot(table, row, vectors, output) + change * squared_length(table, row))
-                    add(table, row, change, vectors, output)
-                    if mixed != 0:
-                        add(table, row, -change * mixed / kept, vectors, outputs + output)
+                    add_to_both(table, row, change, -change * mixed / kept, vectors, output, outputs + output)
                     biases[output] += bias_rate * change * scale
         if project and l2 * scale * scale * norm > 1:
             scale = 1 / math.sqrt(l2 * norm)
@@ -139,7 +152,7 @@ def corrected_sgd(
     for start in range(0, len(rows), batch_size):
         count = min(batch_size, len(rows) - start)
         for at in range(count):
-            _look_ahead(table, rows, start + at)
+            _look_ahead(table, rows, examples, targets, start + at)
             for output in range(outputs):
                 own, mean = (
                     dot(table, rows[start + at], vectors, output),
@@ -185,7 +198,7 @@ def adagrad(
     """AdaGrad on the loss alone. The last column of `weights` and `squares` is the bias."""
     slopes = np.empty((1, len(weights)))
     for position in range(len(rows)):
-        _look_ahead(table, rows, position)
+        _look_ahead(table, rows, examples, targets, position)
         row = rows[position]
         for output in range(len(weights)):
             slopes[0, output] = dot(table, row, weights, output) + weights[output, -1]
@@ -226,7 +239,7 @@ def evaluate(
         slopes, first, total = np.empty((1, outputs)), np.int64(block) * outputs, 0.0
         start, stop = block_bounds(block, len(losses), len(rows))
         for position in range(start, stop):
-            _look_ahead(table, rows, position)
+            _look_ahead(table, rows, examples, targets, position)
             for output in range(outputs):
                 slopes[0, output] = dot(table, rows[position], weights, output) + biases[output]
             total += differentiate(loss, slopes, 0, targets, shares, examples[position])

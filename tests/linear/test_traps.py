@@ -1,0 +1,49 @@
+"""Fits that would give a bad model in silence."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+
+from torchstoch import linear
+
+
+@pytest.fixture
+def problem():
+    random = np.random.default_rng(0)
+    table = random.normal(size=(2000, 6))
+    return table, table[:, 0] + random.normal(size=2000)
+
+
+def test_a_result_worse_than_the_start_is_reported(problem):
+    table, values = problem
+    with pytest.warns(UserWarning, match="worse than the 0.693 that it began at; lower lr=100"):
+        linear.logistic(table, values > 0, method=linear.SAGA(lr=100), epochs=10, seed=0)
+
+
+def test_one_small_column_among_large_ones_is_reported(problem):
+    table, values = problem
+    with pytest.warns(UserWarning, match="very different sizes"):
+        linear.svm(table * [1, *[1000] * 5], values > 0, seed=0)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_a_stream_of_single_rows_keeps_its_weights(problem, form):
+    table, targets = problem[0], np.tile([3.0, -3.0, 50.0], 667)[:2000]
+    weights = np.tile([99.0, 1.0, 0.0], 667)[:2000]
+    rows = ((form(table[at : at + 1]), targets[at : at + 1], weights[at : at + 1]) for at in range(2000))
+    assert linear.least_squares(rows, seed=0).model.bias.item() == pytest.approx(2.94, abs=0.3)
+
+
+def test_a_solution_that_a_callback_kept_resumes_from_its_own_epoch(problem):
+    kept, options = [], {"method": "sgd", "seed": 0}
+    whole = linear.least_squares(*problem, epochs=4, callback=kept.append, **options)
+    resumed = linear.least_squares(*problem, epochs=3, resume=kept[0], **options)
+    assert torch.equal(resumed.model.weight, whole.model.weight)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_sparse_table_with_too_few_row_starts_is_refused():
+    table = torch.sparse_csr_tensor([0, 1, 2], [0, 1], [1.0, 1.0], (9, 2), check_invariants=False)
+    with pytest.raises(ValueError, match="damaged sparse matrix"):
+        linear.least_squares(table, torch.zeros(9))

@@ -1,0 +1,22 @@
+import pytest
+
+import torchstoch
+
+
+def test_the_sampled_net_beats_independent_pixels_and_can_complete_digits(run_recipe, tmp_path):
+    flags = "--hidden", "20", "5", "--epochs", "12", "--rows", "1000", "--test-rows", "50", "--ais-steps", "50"
+    metrics = run_recipe("mnist-sbn", *flags, pictures=["data", "features", "uncertainty", "samples", "training"])
+    assert metrics["test_log_likelihood"] > -165  # Independent pixels have about -200.
+    assert torchstoch.load(tmp_path / "model.pt").units_in_use() == metrics["units_in_use"]
+    with pytest.raises(SystemExit, match="holds an earlier run"):
+        run_recipe("mnist-sbn", *flags, pictures=[])
+    flags = "--model", str(tmp_path / "model.pt"), "--digits", "100", "--steps", "20"
+    errors = run_recipe("mnist-inpaint", *flags, pictures=["inpaint"])["squared_error"]
+    assert max(errors["model"], errors["nearest_neighbours"]) < errors["pixel_mean"]
+
+
+def test_the_classifier_improves_with_labels(run_recipe):
+    flags = "--hidden", "40", "--epochs", "1", "--fine-epochs", "1"
+    metrics = run_recipe("mnist-classifier", *flags, pictures=["mistakes", "labels", "digits"])
+    errors = metrics["test_error_by_labels"]["pre-trained"]
+    assert metrics["test_error"] == errors["60000"] < min(errors["100"], 0.15)
