@@ -9,7 +9,7 @@ mnist: .venv/kernels
 	$(BIN)/torchstoch mnist-dbn $(ARGS)
 
 test: .venv/test-extra .venv/kernels
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/test-extra
 	$(BIN)/ruff check .

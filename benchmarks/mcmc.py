@@ -26,6 +26,8 @@ from scipy.special import log_expit
 
 from torchstoch import mcmc
 
+CHAINS = {"logistic": 2048, "eight_schools": 2048, "kidiq": 512, "sblrc": 2048, "gauss_mix": 128}
+
 Draws = tuple[np.ndarray, float]
 """Of shape (chains, draws, coordinates), and the seconds of the run that went to compilation."""
 
@@ -102,10 +104,11 @@ def rates(run: Callable[[], Draws]) -> tuple[float, float]:
 
 
 def sampler_row(target: Target) -> list[str]:
-    is_cheap = target.name in ("eight_schools", "sblrc")
-    chains = 2048 if is_cheap else 512 if target.name != "gauss_mix" else 128
-    hmc = rates(partial(ours, target, mcmc.HMC(), chains, warmup=100, draws=600))[0]
-    walk = rates(partial(ours, target, mcmc.Metropolis(), chains, warmup=1000, draws=500, thin=8))[0]
+    chains = CHAINS[target.name]
+    kernel = mcmc.HMC(target_acceptance=0.75) if target.name == "logistic" else mcmc.HMC()
+    hmc = rates(partial(ours, target, kernel, chains, warmup=100, draws=600))[0]
+    warmup, thin = (1500, 20) if target.name == "logistic" else (1000, 8)
+    walk = rates(partial(ours, target, mcmc.Metropolis(), chains, warmup=warmup, draws=500, thin=thin))[0]
     nuts = [rates(partial(blackjax_nuts, target, *shape)) for shape in [(1, 50_000), (128, 600)]]
     walkers = max(rates(partial(emcee_walkers, target, move))[0] for move in ("StretchMove", "DEMove"))
     pyro = 2 * max(rates(partial(pyro_nuts, target, dense))[0] for dense in {True, target.size < 20})

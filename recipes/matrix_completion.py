@@ -40,7 +40,7 @@ def main() -> None:
         "Completed": completed(solution),
     }
     for axes, (title, table) in zip(pictures, tables.items(), strict=True):
-        axes.imshow(table, "RdBu_r", vmin=-3, vmax=3)
+        axes.imshow(table.numpy(), "RdBu_r", vmin=-3, vmax=3)
         axes.set(title=title, xticks=[], yticks=[])
     curve.plot(range(1, len(errors) + 1), errors, label="on the unseen entries")
     curve.axhline(NOISE, color="gray", linestyle=":", label="noise of one observation")

@@ -1,5 +1,7 @@
 """Train an SVM by Pegasos, with and without averaging, and by the default steps; plot each against time."""
 
+import fileinput
+import io
 import time
 from pathlib import Path
 from typing import Any
@@ -20,11 +22,10 @@ def load(path: Path | None, device: Any) -> tuple[Any, Any, Any, Any]:
     except ImportError:
         raise ValueError("--data needs scikit-learn's reader; install torchstoch[sklearn]") from None
     try:
-        table, labels = load_svmlight_file(path, dtype=np.float32)
-    except ValueError as error:
-        raise ValueError(
-            f"{path} is not LIBSVM text, with lines like '1 3:0.5 8:2' in UTF-8 with no byte-order mark: {error}"
-        ) from None
+        with fileinput.hook_compressed(path, "r", encoding="utf-8-sig") as text:
+            table, labels = load_svmlight_file(io.BytesIO(text.read().encode()), dtype=np.float32)
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{path} is not LIBSVM text, with lines like '1 3:0.5 8:2' in UTF-8: {error}") from None
     if len(labels) < 5:
         raise ValueError(f"{path} has {len(labels)} examples, too few to hold a fifth out")
     held, kept = np.split(np.random.default_rng(0).permutation(len(labels)), [len(labels) // 5])
@@ -45,11 +46,11 @@ def main() -> None:
         "default steps, averaged": linear.SGD(),
     }
 
+    linear.svm(train, labels, epochs=1, l2=arguments.l2)  # So that the clock leaves out compilation.
     figure, metrics = Figure((11, 4.5), layout="constrained"), {}
     objectives, errors = figure.subplots(1, 2)
     for name, method in methods.items():
         settings: dict[str, Any] = {"l2": arguments.l2, "bias": False, "method": method, "seed": arguments.seed}
-        linear.svm(train, labels, epochs=1, **settings)  # So that the clock leaves out compilation.
         wrong: list[float] = []
 
         def measure(solution: linear.Solution, wrong: list[float] = wrong) -> None:

@@ -25,7 +25,7 @@ def summary(value):
 def members(kind):
     """Those that torchstoch defines, in base classes too."""
     own = [base for base in kind.__mro__ if base.__module__.startswith("torchstoch")]
-    for name in dict.fromkeys(name for base in own for name in vars(base) if not name.startswith(("_", "set_"))):
+    for name in sorted({name for base in own for name in vars(base) if not name.startswith(("_", "set_"))}):
         value = getattr(kind, name)
         if isinstance(value, property):
             yield f"  - `.{name}`{summary(value)}"

@@ -95,6 +95,7 @@ def test_draws_have_the_shape_and_dtype_of_the_state(event, chains, kernel, dtyp
     assert trace.cov().shape == (math.prod(event),) * 2
 
 
+@pytest.mark.filterwarnings("ignore:.*holds bytes no larger than")
 @quick
 @given(pixels, st.sampled_from([idx_bytes, npy_bytes]), st.booleans())
 def test_every_form_of_a_file_gives_the_same_pixels(tmp_path, values, encode, is_zipped):

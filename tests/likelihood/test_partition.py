@@ -104,7 +104,7 @@ def test_the_jackknife_matches_its_definition_when_one_weight_dominates():
         (lambda: log_partition(RBM(4, 4), method="raise"), "method must be one of"),
         (lambda: log_partition(DBN([4, 4]), chains=1), "chains .* got 1"),
         (lambda: log_partition(RBM(4, 4), seed=-1), "seed .* got -1"),
-        (lambda: log_partition(torch.nn.Linear(4, 4)), "must be an RBM or a DBN, got Linear"),
+        (lambda: log_partition(torch.nn.Linear(4, 4)), "must be an RBM, a DBN or a SigmoidBeliefNet, got Linear"),
         (lambda: log_partition(randomised(RBM(4, 4), scale=torch.inf)), "NaN or infinite parameters"),
     ],
 )

@@ -99,14 +99,30 @@ def test_the_learners_step_for_the_sd_is_along_autograds_gradient():
 def test_the_defaults_learn_clusters_and_their_spread_in_any_units(sizes, device, tmp_path):
     scale, shift = torch.tensor([1e-3, 1.0, 1e4]), torch.tensor([0.0, 500.0, -1e5])
     data, test, model = clusters(5000) * scale + shift, clusters(2000), DBN(sizes, visible="gaussian", device=device)
-    history = fit(model, data, epochs=150, seed=0, progress=False, checkpoint=tmp_path / "run.pt")
+    history = fit(
+        model,
+        data,
+        epochs=400,
+        joint_epochs=50 * (len(sizes) > 2),
+        seed=0,
+        progress=False,
+        checkpoint=tmp_path / "run.pt",
+    )
     best = -np.log(4) - stats.norm.entropy(0, [0.3, 0.5, 1.0]).sum()
     loaded = torchstoch.load(tmp_path / "run.pt")
     score = log_likelihood(loaded, test * scale + shift, samples=100, seed=0).value + float(scale.log().sum())
     assert best - 0.25 < score < best + 0.1  # One normal is 1.5 nats below.
     sd = (loaded.gaussian if len(sizes) > 2 else loaded.top.gaussian).sd / scale
     torch.testing.assert_close(sd, torch.tensor([0.3, 0.5, 1.0]), rtol=0.2, atol=0)
-    assert history[0]["pseudo_likelihood"] < history[149]["pseudo_likelihood"]
+    assert history[0]["pseudo_likelihood"] < history[99]["pseudo_likelihood"]
+
+
+def test_a_wide_layer_on_correlated_columns_does_not_diverge():
+    data = torch.randn(2000, 1) + 0.1 * torch.randn(2000, 64)
+    fit(rbm := RBM(64, 256, visible="gaussian"), data, epochs=40, seed=0, progress=False)
+    assert (rbm.gaussian.sd < 0.9).all()
+    with pytest.raises(FloatingPointError, match="lower it"):
+        fit(RBM(64, 256, visible="gaussian"), data, epochs=40, lr=0.016, seed=0, progress=False)
 
 
 def test_constant_and_two_valued_columns_keep_a_positive_sd():

@@ -36,7 +36,7 @@ def test_samples_of_a_label_and_the_likelihood_match_enumeration(device):
     for label, chances in enumerate(joint / joint.sum(1, keepdims=True)):
         assert enumeration.p_value(samples[wanted == label], chances) > LEAST_P_VALUE
         assert enumeration.p_value(samples[wanted != label], chances) < LEAST_P_VALUE
-    estimate = log_likelihood(dbn, samples[:50], samples=5000, method="ais", steps=200, seed=0)
+    estimate = log_likelihood(dbn, samples[:50], samples=40_000, method="ais", steps=500, seed=0)
     truth = np.log(joint.sum(0)[enumeration.codes(samples[:50])]).mean()
     assert abs(estimate.value - truth) < MOST_STANDARD_ERRORS * estimate.stderr < 0.1
 

@@ -1,3 +1,4 @@
+import bz2
 import codecs
 
 import pytest
@@ -14,16 +15,24 @@ def test_averaging_helps_pegasos_on_mnist(run_recipe):
     )
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", " \n\n"])
-def test_a_libsvm_file_is_read_as_users_save_it(run_recipe, tmp_path, ending):
-    (tmp_path / "data.txt").write_bytes(ending.join(LINES).encode())
-    metrics = run_recipe("pegasos", "--data", str(tmp_path / "data.txt"), pictures=["pegasos"])
+@pytest.mark.parametrize(
+    ("name", "ending", "encode"),
+    [
+        ("data.txt", "\r\n", codecs.BOM_UTF8.__add__),
+        ("data.txt", "\r", bytes),
+        ("data.txt", " \n\n", bytes),
+        ("data.bz2", "\n", bz2.compress),
+    ],
+)
+def test_a_libsvm_file_is_read_as_users_save_it(run_recipe, tmp_path, name, ending, encode):
+    (tmp_path / name).write_bytes(encode(ending.join(LINES).encode()))
+    metrics = run_recipe("pegasos", "--data", str(tmp_path / name), pictures=["pegasos"])
     assert metrics["default steps, averaged"]["test_error"] == 0
 
 
-def test_a_byte_order_mark_is_named(run_recipe, tmp_path):
-    (tmp_path / "data.txt").write_bytes(codecs.BOM_UTF8 + "\n".join(LINES).encode())
-    with pytest.raises(SystemExit, match="byte-order mark"):
+def test_another_encoding_is_named(run_recipe, tmp_path):
+    (tmp_path / "data.txt").write_text("\n".join(LINES), "utf-16")
+    with pytest.raises(SystemExit, match="in UTF-8"):
         run_recipe("pegasos", "--data", str(tmp_path / "data.txt"), pictures=[])
 
 

@@ -82,7 +82,7 @@ def test_joint_training_improves_on_pre_training(digits):
 def test_a_second_fit_keeps_the_joint_training():
     dbn, data = DBN([6, 5, 4]), torch.rand(2000, 6)
     fit(dbn, data, epochs=1, progress=False)
-    with pytest.raises(ValueError, match="epochs=1 would undo this DBN's joint training"):
+    with pytest.raises(ValueError, match="epochs=1 would undo this net's joint training"):
         fit(dbn, data, epochs=1)
     assert {record["stage"] for record in fit(dbn, data, joint_epochs=1, progress=False)} == {"joint"}
 

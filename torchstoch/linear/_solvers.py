@@ -5,15 +5,20 @@ The layout of the state is described in `_backends/cpu/linear.py`. The batched f
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._backends.losses import LOGISTIC
 from ._design import Order
 from ._methods import SAGA, SGD, SVRG
 from ._problem import Problem
+
+_LEAST_SHARED_ROWS = 1000  # Fewer would not repay the start of a thread.
 
 
 class Solver(ABC):
@@ -37,9 +42,8 @@ class Solver(ABC):
     def begin_epoch(self, problem: Problem) -> None:  # noqa: B027
         pass
 
-    def _arguments(self, problem: Problem, scales: NDArray[np.float64]) -> tuple[object, ...]:
-        state = self.vectors.numpy(), self.biases.numpy(), scales
-        return *problem.arguments, problem.l2, self.bias_rate, self.batch_size, *state
+    def _arguments(self, problem: Problem, *scalars: NDArray[np.float64]) -> tuple[object, ...]:
+        return *problem.arguments, problem.l2, self.bias_rate, self.batch_size, self.vectors.numpy(), *scalars
 
     def _batches(self, problem: Problem, order: Order) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """The rows of each batch, their features, and their loss and its slopes at the weights of that moment."""
@@ -78,14 +82,30 @@ class SgdSolver(Solver):
         if not problem.is_compiled:
             return self._visit_in_batches(problem, order)
 
+        pieces = problem.design.pieces(order, self.batch_size)
+        return sum(self._visit_compiled(problem, piece) for piece in pieces)
+
+    def _visit_compiled(self, problem: Problem, piece: tuple[Any, Order, Order]) -> float:
+        """Outputs that nothing ties together are shared among threads, which read the same rows at about one time."""
         from .._backends.cpu.linear import sgd
 
-        arguments, total = self._arguments(problem, self.scales), 0.0
-        for piece in problem.design.pieces(order, self.batch_size):
-            total += sgd(
-                *piece, *arguments, *self._schedule(-(-len(piece[1]) // self.batch_size)), bool(self.method.project)
-            )
-        return total
+        outputs, rows, project = problem.outputs, len(piece[1]), bool(self.method.project)
+        is_shared = not project and problem.loss != LOGISTIC and rows >= _LEAST_SHARED_ROWS
+        parts = min(torch.get_num_threads(), outputs) if is_shared else 1
+        bounds = [outputs * part // parts for part in range(parts + 1)]
+        schedule, before = self._schedule(-(-rows // self.batch_size)), self.scales
+
+        def move(first: int, last: int) -> float:
+            biases, scales = self.biases.numpy().copy(), before.copy()  # Threads would fight over their cache line.
+            total = sgd(*piece, *self._arguments(problem, biases, scales), *schedule, project, first, last)
+            self.biases.numpy().reshape(2, -1)[:, first:last] = biases.reshape(2, -1)[:, first:last]
+            self.scales = scales
+            return total
+
+        if parts == 1:
+            return move(0, outputs)
+        with ThreadPoolExecutor(parts) as pool:
+            return sum(pool.map(move, bounds, bounds[1:]))
 
     def _visit_in_batches(self, problem: Problem, order: Order) -> float:
         (weights, average), (biases, average_biases), total = (
@@ -138,7 +158,12 @@ class CorrectedSolver(Solver):
 
         from .._backends.cpu.linear import corrected_sgd
 
-        arguments = *self._arguments(problem, self.scales), self.lr, self.old_slopes.numpy(), self.remembers
+        arguments = (
+            *self._arguments(problem, self.biases.numpy(), self.scales),
+            self.lr,
+            self.old_slopes.numpy(),
+            self.remembers,
+        )
         return sum(corrected_sgd(*piece, *arguments) for piece in problem.design.pieces(order, self.batch_size))
 
     def _visit_in_batches(self, problem: Problem, order: Order) -> float:

@@ -121,7 +121,7 @@ def warn_if_unscaled(problem: Problem, sample: Order) -> None:
         is_offset = len(rows) >= 10 and bool(((variances > 1e-12 * squares) & (means**2 > 100 * variances)).any())
     # A rare column may be small by chance, so those count only if a quarter of all are as small.
     small = torch.cat([common, sizes.sort().values[len(sizes) // 4 :]])
-    if is_offset or (len(sizes) and sizes.max() > _MOST_IMBALANCE * small.min()):
+    if is_offset or (len(sizes) and _MOST_IMBALANCE * small.min() < sizes.max() < math.inf):
         problem_found = (
             "has a column whose mean dwarfs its spread" if is_offset else "has columns of very different sizes"
         )

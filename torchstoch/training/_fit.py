@@ -67,7 +67,7 @@ def fit(
         gibbs_steps: Sweeps of the chains a step; by default rising from 1 to 9 over each stage.
         chains: The number of persistent chains; by default `batch_size`.
         lr: The largest step of a weight, which falls linearly to 0; by default 0.016, times
-            √(batch_size / 250) for smaller batches.
+            √(batch_size / 250) for smaller batches, and 30 / √(weights) for a larger layer of Gaussian units.
         joint_lr: The same for up-down training; by default 0.005, scaled alike.
         weight_decay: The L2 penalty; by default 0.01 √(visible × hidden units) / rows, and at least 1e-4.
         eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage;

@@ -20,6 +20,7 @@ _OFFSET_SHARE = 0.1
 # Far above Adam's usual value. Otherwise the weights of rarely active units drift at full speed, and can form
 # a mode with all those units on that no chain visits and that outweighs the data by hundreds of nats.
 _EPSILON = 3e-3
+_GAUSSIAN_WIDTH = 30  # Gaussian units do not saturate, so beyond this √(weights) the full step would diverge.
 _WARM_UP = 0.03  # The share of the steps over which the rate rises.
 _LAST_SWEEPS = 9
 _RECORDS = 100
@@ -78,8 +79,11 @@ class Settings:
             joint_epochs = (epochs or default_epochs) if is_deep else 0
         if check_count("joint_epochs", joint_epochs, 0 if epochs else 1) and not is_deep:
             raise ValueError(f"joint_epochs={joint_epochs} needs a DBN with at least two hidden layers; leave it out")
+        width = math.sqrt(math.prod(model.sizes[:2]))
         if weight_decay is None:
-            weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * math.sqrt(math.prod(model.sizes[:2])) / rows)
+            weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * width / rows)
+        if lr is None:
+            lr = default_lr(batch_size) * (min(1, _GAUSSIAN_WIDTH / width) if model._units.kind == "gaussian" else 1)
         return cls(
             rows=rows,
             epochs=epochs,
@@ -87,7 +91,7 @@ class Settings:
             batch_size=min(batch_size, rows),
             chains=batch_size if chains is None else check_count("chains", chains),
             gibbs_steps=None if gibbs_steps is None else check_count("gibbs_steps", gibbs_steps),
-            lr=default_lr(batch_size) if lr is None else check_number("lr", lr, above=0),
+            lr=check_number("lr", lr, above=0),
             joint_lr=default_lr(batch_size, _JOINT_LR)
             if joint_lr is None
             else check_number("joint_lr", joint_lr, above=0),

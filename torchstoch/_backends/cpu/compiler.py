@@ -15,8 +15,15 @@ from tqdm.auto import tqdm
 
 _ONLY_PRANGE = dict.fromkeys(["comprehension", "reduction", "setitem", "numpy", "stencil", "fusion"], False)
 
-inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-"""Decorates a function that only kernels call."""
+_INLINED = {"forceinline": True, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# Counting references to arrays takes an atomic instruction, which waits for all stores before it.
+UNCOUNTED = _INLINED | {"_nrt": False}
+
+inline = numba.njit(**UNCOUNTED)
+"""Decorates a function that only kernels call, and that neither makes nor returns an array."""
+
+allocating = numba.njit(**_INLINED, _nrt=True)
+"""Decorates one that does."""
 
 
 def _kernel(function: Any, **options: Any) -> Any:

@@ -16,16 +16,14 @@ from numba.extending import overload
 from numpy.typing import NDArray
 
 from ..losses import HINGE, SQUARED
-from .compiler import inline
+from .compiler import UNCOUNTED, inline
 from .lanes import WIDTH, prefetch, prefetch_line
 
 Table = Any
 Reals = NDArray[Any]
 
 # Sums may be reordered into vectors, but NaN must still spread, for that is how bad data is noticed.
-_vectorised = numba.njit(
-    forceinline=True, error_model="numpy", fastmath={"reassoc", "contract"}, no_cpython_wrapper=True
-)
+_vectorised = numba.njit(**UNCOUNTED, fastmath={"reassoc", "contract"})
 
 
 def _or_sparse(sparse: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -35,7 +33,7 @@ def _or_sparse(sparse: Callable[..., Any]) -> Callable[[Any], Any]:
             compiled = inline(body)
             return lambda table, row, at: compiled(table, row, at)
 
-        overload(dense, jit_options={"forceinline": True})(choose)
+        overload(dense, jit_options={"forceinline": True, "_nrt": False})(choose)
         return dense
 
     return register
@@ -60,7 +58,9 @@ def _fetch(table: Table, row: int, at: int) -> Any:
 
 @_or_sparse(lambda table, row, at: prefetch_line(table[0], (row,)))
 def fetch_edges(table: Table, row: int, at: int) -> Any:
-    """Start to bring in what `fetch_row` will need."""
+    """Start to bring in what `fetch_row` will need: where a sparse row lies, or a dense one's pages."""
+    prefetch_line(table, (row, 0))
+    prefetch_line(table, (row, table.shape[1] - 1))
 
 
 @inline
@@ -112,15 +112,18 @@ def squared_length(table: Table, row: int) -> float:
 
 
 @inline
-def differentiate(loss: int, scores: Reals, at: int, targets: Reals, shares: Reals, example: int) -> float:
-    """Return an example's loss, and replace `scores[at]` with its derivatives, both times the example's share."""
+def differentiate(loss: int, scores: Reals, at: int, own: range, targets: Reals, shares: Reals, example: int) -> float:
+    """Return an example's loss, and replace `scores[at]` with its derivatives, both times the example's share.
+
+    Only the outputs in `own` count. For the logistic loss, which ties them together, that must be all of them.
+    """
     outputs, share, label, total = scores.shape[1], shares[example] if len(shares) else 1.0, targets[example, 0], 0.0
     if loss == SQUARED:
-        for output in range(outputs):
+        for output in own:
             miss = scores[at, output] - targets[example, output]
             total, scores[at, output] = total + miss * miss / 2, share * miss
     elif loss == HINGE:
-        for output in range(outputs):
+        for output in own:
             sign = 1.0 if label == (output if outputs > 1 else 1) else -1.0
             shortfall = 1 - sign * scores[at, output]
             total, scores[at, output] = total + shortfall * (shortfall > 0), -sign * share * (shortfall > 0)

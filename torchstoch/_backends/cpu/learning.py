@@ -6,7 +6,7 @@ import numpy as np
 from numba import prange, types
 from numba.extending import intrinsic
 
-from .compiler import inline, serial, threaded
+from .compiler import allocating, inline, serial, threaded
 from .lanes import (
     INT32,
     INTEGERS,
@@ -106,7 +106,7 @@ def _gather_bit(_: Any, words: Any, index: Any, bit: Any) -> Any:
     return types.uint32(words, index, types.uint32), generate
 
 
-@inline
+@allocating
 def _list_rows_by_unit(inputs: Words, first_tile: int, last_tile: int) -> Lists:
     """For each unit of these tiles, the rows in which it is on."""
     row_tiles = -(-len(inputs) // WIDTH)

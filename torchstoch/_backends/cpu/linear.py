@@ -35,7 +35,7 @@ from .sparse import block_bounds
 Indices = NDArray[np.int64]
 
 _LEAST_SCALE = 0.05  # Below this the two terms of the average would cancel to fewer digits than they have.
-_AHEAD = 2
+_AHEAD = 1
 
 
 @inline
@@ -47,14 +47,14 @@ def _look_ahead(table: Table, rows: Indices, examples: Indices, targets: Reals, 
 
 
 @inline
-def _fold(vectors: Reals, own: float, from_second: float, second: float, from_own: float) -> None:
+def _fold(vectors: Reals, own: range, first: float, from_second: float, second: float, from_first: float) -> None:
     """Replace the two halves of `vectors` with mixtures of them."""
     outputs = len(vectors) // 2
-    for output in range(outputs):
+    for output in own:
         for column in range(vectors.shape[1]):
             upper, lower = vectors[output, column], vectors[outputs + output, column]
-            vectors[output, column] = own * upper + from_second * lower
-            vectors[outputs + output, column] = second * lower + from_own * upper
+            vectors[output, column] = first * upper + from_second * lower
+            vectors[outputs + output, column] = second * lower + from_first * upper
 
 
 @inline
@@ -83,12 +83,15 @@ def sgd(
     steps: Reals,
     blends: Reals,
     project: bool,
+    first: int,
+    last: int,
 ) -> float:
     """Step by `steps[k]` and give the average the share `blends[k]` of the result. Returns the losses' sum.
 
-    `scales[3]` follows ‖V‖², for projection onto the ball of radius 1/√l2.
+    Only the outputs from `first` up to `last` move. `scales[3]` follows ‖V‖², for projection onto the ball of
+    radius 1/√l2.
     """
-    outputs, total = len(vectors) // 2, 0.0
+    outputs, own, total = len(vectors) // 2, range(first, last), 0.0
     slopes = np.empty((batch_size, outputs))
     scale, kept, mixed, norm = scales
     for index in range(len(steps)):
@@ -96,17 +99,17 @@ def sgd(
         count = min(batch_size, len(rows) - start)
         for at in range(count):
             _look_ahead(table, rows, examples, targets, start + at)
-            for output in range(outputs):
+            for output in own:
                 slopes[at, output] = scale * dot(table, rows[start + at], vectors, output) + biases[output]
-            total += differentiate(loss, slopes, at, targets, shares, examples[start + at])
+            total += differentiate(loss, slopes, at, own, targets, shares, examples[start + at])
 
         scale *= 1 - step * l2
         if scale < _LEAST_SCALE or kept < 1e-9:
-            _fold(vectors, scale, 0.0, kept, mixed)
+            _fold(vectors, own, scale, 0.0, kept, mixed)
             scale, kept, mixed, norm = 1.0, 1.0, 0.0, _squared_norm(vectors) if project else 0.0
         for at in range(count):
             row = rows[start + at]
-            for output in range(outputs):
+            for output in own:
                 if slopes[at, output] != 0:
                     change = -step * slopes[at, output] / (count * scale)
                     if project:
@@ -117,11 +120,11 @@ def sgd(
             scale = 1 / math.sqrt(l2 * norm)
 
         if blend == 1:  # Nothing of the old average is left, and a scale of 0 could not be divided by.
-            _fold(vectors, 1.0, 0.0, 0.0, 0.0)
+            _fold(vectors, own, 1.0, 0.0, 0.0, 0.0)
             kept, mixed = 1.0, scale
         else:
             kept, mixed = kept * (1 - blend), mixed + blend * (scale - mixed)
-        for output in range(outputs):
+        for output in own:
             biases[outputs + output] += blend * (biases[output] - biases[outputs + output])
     scales[0], scales[1], scales[2], scales[3] = scale, kept, mixed, norm
     return total
@@ -159,11 +162,11 @@ def corrected_sgd(
                     dot(table, rows[start + at], vectors, outputs + output),
                 )
                 slopes[at, output] = scale * own + drift * mean + biases[output]
-            total += differentiate(loss, slopes, at, targets, shares, examples[start + at])
+            total += differentiate(loss, slopes, at, range(outputs), targets, shares, examples[start + at])
 
         scale, drift = scale * (1 - step * l2), drift * (1 - step * l2) - step
         if scale < _LEAST_SCALE:
-            _fold(vectors, scale, drift, 1.0, 0.0)
+            _fold(vectors, range(outputs), scale, drift, 1.0, 0.0)
             scale, drift = 1.0, 0.0
         for output in range(outputs):
             biases[output] -= bias_rate * step * biases[outputs + output]
@@ -202,7 +205,7 @@ def adagrad(
         row = rows[position]
         for output in range(len(weights)):
             slopes[0, output] = dot(table, row, weights, output) + weights[output, -1]
-        differentiate(loss, slopes, 0, targets, shares, examples[position])
+        differentiate(loss, slopes, 0, range(slopes.shape[1]), targets, shares, examples[position])
         for output in range(len(weights)):
             for at in entries(table, row):
                 column, value = entry(table, row, at)
@@ -242,7 +245,7 @@ def evaluate(
             _look_ahead(table, rows, examples, targets, position)
             for output in range(outputs):
                 slopes[0, output] = dot(table, rows[position], weights, output) + biases[output]
-            total += differentiate(loss, slopes, 0, targets, shares, examples[position])
+            total += differentiate(loss, slopes, 0, range(slopes.shape[1]), targets, shares, examples[position])
             for output in range(outputs):
                 if len(gradients):
                     add(table, rows[position], slopes[0, output], gradients, first + output)

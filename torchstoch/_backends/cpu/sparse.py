@@ -16,7 +16,7 @@ from numba import types
 from numba.extending import intrinsic, overload
 from numpy.typing import NDArray
 
-from .compiler import inline
+from .compiler import allocating, inline
 from .lanes import INT32, WIDTH, Lanes, address, broadcast, full, load, prefetch, store
 from .rounded import GROUP, sum_rounded_rows
 
@@ -64,7 +64,7 @@ def block_bounds(block: int, blocks: int, rows: int) -> tuple[int, int]:
     return np.int64(block) * rows // blocks, (np.int64(block) + 1) * rows // blocks  # type: ignore[return-value]
 
 
-@inline
+@allocating
 def empty_lists(rows: int, tiles: int) -> Lists:
     return np.empty((rows, tiles * WIDTH + 2 * GROUP), np.uint32)
 
