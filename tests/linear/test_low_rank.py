@@ -39,6 +39,19 @@ def test_each_form_and_going_on_give_one_model(matrix):
     assert expected.objective < start.objective
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_objective_is_the_documented_one(matrix, batched, monkeypatch):
+    if batched:
+        monkeypatch.setattr(_low_rank, "_compiled", _low_rank._in_batches)
+    rows, columns = (~matrix[1].isnan()).nonzero(as_tuple=True)
+    values = matrix[1][rows, columns].double()
+    values = (values - values.mean()) / values.std(correction=0)
+    model = (solution := linear.low_rank((rows, columns, values), rank=19, l2=0.1, epochs=3, seed=0)).model
+    used = [model.row_factors[rows], model.column_factors[columns], model.row_bias[rows], model.column_bias[columns]]
+    total = (model(rows, columns) - values).square().sum() + 0.1 * sum(each.square().sum() for each in used)
+    assert solution.objective == pytest.approx(total.item() / (2 * len(values)), rel=1e-10)
+
+
 def test_divergence_names_the_step(matrix):
     with pytest.raises(FloatingPointError, match="lower lr=5"):
         linear.low_rank(matrix[1], lr=5)

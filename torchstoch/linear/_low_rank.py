@@ -112,7 +112,9 @@ def low_rank(
         for parameter in result.parameters():
             parameter *= state.spread ** (1 / parameter.ndim)
         result.mean.fill_(state.mean)
-        return Solution(result, _objective(model, entries, l2), history, None, state)
+        squared_errors = descend(0.0, 0)  # A step of 0 measures and moves nothing.
+        objective = (squared_errors + l2 * _squared_uses(model, entries)) / (2 * len(entries.values))
+        return Solution(result, objective, history, None, state)
 
     return loop.run(history, epoch, solution)
 
@@ -128,18 +130,15 @@ def _start(entries: Entries, identity: dict[str, Any], seed: int) -> _Progress:
     return _Progress(model, identity, seed, mean, float((values - mean).square().mean().sqrt()) or 1.0)
 
 
-def _objective(model: LowRank, entries: Entries, l2: float) -> float:
+def _squared_uses(model: LowRank, entries: Entries) -> float:
+    """The squares of the factors and biases, each counted once for every entry that uses it."""
     sides = zip(
         (model.row_factors, model.column_factors), (model.row_bias, model.column_bias), entries.counts, strict=True
     )
-    total = l2 * sum(
-        ((factors.square().sum(1) + biases.square()).double() * counts).sum() for factors, biases, counts in sides
+    return sum(
+        float((factors.square().sum(1) + biases.square()).double() @ counts.double())
+        for factors, biases, counts in sides
     )
-    for rows, columns, values in zip(
-        *(each.split(2**14) for each in (entries.rows, entries.columns, entries.values)), strict=True
-    ):
-        total += (model(rows, columns) - values).square().sum()
-    return float(total) / (2 * len(entries.values))
 
 
 def _compiled(model: LowRank, entries: Entries, l2: float, bias: bool, seed: int) -> Any:

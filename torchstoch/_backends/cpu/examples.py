@@ -85,6 +85,17 @@ def dot(table: Table, row: int, vectors: Reals, which: int) -> float:
 
 
 @_vectorised
+def dot_both(table: Table, row: int, vectors: Reals, which: int, other: int) -> tuple[float, float]:
+    """Two calls of `dot` in one reading of the row."""
+    total = other_total = vectors.dtype.type(0)
+    for at in entries(table, row):
+        column, value = entry(table, row, at)
+        total += value * vectors[np.uint64(which), column]
+        other_total += value * vectors[np.uint64(other), column]
+    return total, other_total
+
+
+@_vectorised
 def add(table: Table, row: int, factor: float, vectors: Reals, which: int) -> None:
     """Add `factor` times a row to `vectors[which]`."""
     scale = vectors.dtype.type(factor)

@@ -23,6 +23,7 @@ from .examples import (
     add_to_both,
     differentiate,
     dot,
+    dot_both,
     entries,
     entry,
     fetch_edges,
@@ -156,11 +157,9 @@ def corrected_sgd(
         count = min(batch_size, len(rows) - start)
         for at in range(count):
             _look_ahead(table, rows, examples, targets, start + at)
+            prefetch_line(old_slopes, (examples[min(start + at + _AHEAD, len(rows) - 1)],))
             for output in range(outputs):
-                own, mean = (
-                    dot(table, rows[start + at], vectors, output),
-                    dot(table, rows[start + at], vectors, outputs + output),
-                )
+                own, mean = dot_both(table, rows[start + at], vectors, output, outputs + output)
                 slopes[at, output] = scale * own + drift * mean + biases[output]
             total += differentiate(loss, slopes, at, range(outputs), targets, shares, examples[start + at])
 
@@ -175,12 +174,14 @@ def corrected_sgd(
             for output in range(outputs):
                 surprise = slopes[at, output] - old_slopes[example, output]
                 to_mean = surprise / len(old_slopes) if remembers else 0.0
-                add(table, row, -(step * surprise / count + drift * to_mean) / scale, vectors, output)
+                change = -(step * surprise / count + drift * to_mean) / scale
                 biases[output] -= bias_rate * step * surprise / count
                 if remembers:
-                    add(table, row, to_mean, vectors, outputs + output)
+                    add_to_both(table, row, change, to_mean, vectors, output, outputs + output)
                     biases[outputs + output] += to_mean
                     old_slopes[example, output] = slopes[at, output]
+                else:
+                    add(table, row, change, vectors, output)
     scales[0], scales[1] = scale, drift
     return total
 
