@@ -40,9 +40,12 @@ def log_density(model, rows):
     )
 
 
+CENTERS, SPREAD = torch.tensor([[0.0, 0, 0], [1.2, 2, 0], [0, 2, 4], [1.2, 4, 4]]), torch.tensor([0.3, 0.5, 1.0])
+
+
 def clusters(count):
-    centers = torch.tensor([[0.0, 0, 0], [3, 3, 0], [0, 3, 3], [3, 6, 3]])
-    return centers[torch.randint(4, (count,))] + torch.tensor([0.3, 0.5, 1.0]) * torch.randn(count, 3)
+    """They touch, so that chains can pass between them."""
+    return CENTERS[torch.randint(4, (count,))] + SPREAD * torch.randn(count, 3)
 
 
 def test_likelihoods_match_the_mixture(device):
@@ -98,22 +101,22 @@ def test_the_learners_step_for_the_sd_is_along_autograds_gradient():
 @pytest.mark.parametrize("sizes", [[3, 8], [3, 8, 4]])
 def test_the_defaults_learn_clusters_and_their_spread_in_any_units(sizes, device, tmp_path):
     scale, shift = torch.tensor([1e-3, 1.0, 1e4]), torch.tensor([0.0, 500.0, -1e5])
-    data, test, model = clusters(5000) * scale + shift, clusters(2000), DBN(sizes, visible="gaussian", device=device)
+    data, test, model = clusters(2500) * scale + shift, clusters(2000), DBN(sizes, visible="gaussian", device=device)
     history = fit(
         model,
         data,
-        epochs=400,
+        epochs=300,
         joint_epochs=50 * (len(sizes) > 2),
         seed=0,
         progress=False,
         checkpoint=tmp_path / "run.pt",
     )
-    best = -np.log(4) - stats.norm.entropy(0, [0.3, 0.5, 1.0]).sum()
+    best = logsumexp(stats.norm.logpdf(test[:, None], CENTERS, SPREAD).sum(2), 1).mean() - np.log(4)
     loaded = torchstoch.load(tmp_path / "run.pt")
     score = log_likelihood(loaded, test * scale + shift, samples=100, seed=0).value + float(scale.log().sum())
-    assert best - 0.25 < score < best + 0.1  # One normal is 1.5 nats below.
+    assert best - 0.1 < score < best + 0.02  # One normal, with a full covariance, is 0.7 nats below.
     sd = (loaded.gaussian if len(sizes) > 2 else loaded.top.gaussian).sd / scale
-    torch.testing.assert_close(sd, torch.tensor([0.3, 0.5, 1.0]), rtol=0.2, atol=0)
+    torch.testing.assert_close(sd.cpu(), SPREAD, rtol=0.2, atol=0)
     assert history[0]["pseudo_likelihood"] < history[99]["pseudo_likelihood"]
 
 
