@@ -72,7 +72,7 @@ def targets() -> Iterator[Target]:
     """The four from posteriordb need the folder that TORCHSTOCH_REFERENCE names."""
     rows, labels = load_breast_cancer(return_X_y=True)
     rows = np.column_stack([(rows - rows.mean(0)) / rows.std(0), np.ones(len(rows))])
-    yield Target("logistic regression", 31, logistic, {"signed": np.ascontiguousarray(rows.T * (2 * labels - 1))})
+    yield Target("logistic", 31, logistic, {"signed": np.ascontiguousarray(rows.T * (2 * labels - 1))})
     if folder := os.environ.get("TORCHSTOCH_REFERENCE"):
         for density, size in [(eight_schools, 10), (kidiq, 3), (sblrc, 6), (gauss_mix, 5)]:
             data = json.loads(Path(folder, "posteriors", f"{density.__name__}.json").read_text())["data"]
