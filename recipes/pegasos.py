@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 
 from torchstoch import cli, datasets, linear, plots
@@ -54,7 +55,8 @@ def main() -> None:
         wrong: list[float] = []
 
         def measure(solution: linear.Solution, wrong: list[float] = wrong) -> None:
-            wrong.append(float((solution.predict(test) != test_labels).mean()))
+            guesses = torch.as_tensor(solution.predict(test)).numpy(force=True)
+            wrong.append(float((guesses != test_labels).mean()))
 
         solution = linear.svm(train, labels, epochs=arguments.epochs, callback=measure, **settings)
         times = [record["seconds"] for record in solution.history]

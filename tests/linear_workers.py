@@ -18,3 +18,9 @@ def fit_uneven_shards(rank, _):
         fit(table, labels, l2=0.01, method="allreduce", tol=1e-13, sample_weight=weights, seed=0)
         for fit in (linear.logistic, linear.least_squares)
     ]
+
+
+def stop_on_one_rank(rank, _):
+    table, labels, _ = (part[rank::2] for part in sorted_problem())
+    callback = (lambda solution: len(solution.history) == 2) if rank else None
+    return len(linear.logistic(table, labels, method="allreduce", callback=callback, seed=0).history)

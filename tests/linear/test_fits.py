@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from linear_workers import fit_uneven_shards, sorted_problem
+from linear_workers import fit_uneven_shards, sorted_problem, stop_on_one_rank
 from processes import on_two_processes
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import SVC
@@ -60,6 +60,10 @@ def test_two_processes_with_uneven_shards_reach_the_optimum_of_one(tmp_path):
         assert_model(first, peer.fit(table, labels, weights), atol=1e-5)
 
 
+def test_the_callback_of_one_process_stops_both(tmp_path):
+    assert list(on_two_processes(stop_on_one_rank, tmp_path)) == [2, 2]
+
+
 @pytest.mark.parametrize("method", ["sgd", "saga", "svrg"])
 def test_going_on_equals_one_longer_run(data, form, method):
     def fit(**options):
@@ -92,7 +96,7 @@ def test_every_form_of_a_table_gives_one_model(data, tmp_path, monkeypatch):
     for each in forms:
         solution = linear.logistic(each, torch.tensor(labels)[:, None].bool(), epochs=3, seed=0)
         torch.testing.assert_close(weights_of(solution).float(), expected)
-        assert solution.predict(each).dtype == bool
+        assert solution.predict(each).dtype == (torch.bool if torch.is_tensor(each) else bool)
 
 
 def test_a_file_larger_than_memory_is_read_in_shuffled_runs(tmp_path, monkeypatch):
@@ -136,11 +140,13 @@ def test_an_endless_stream():
             table = np.random.default_rng(seed).normal(size=(50, 4))
             yield table[:, :3], table[:, 0] - 2 * table[:, 1] + 5 + table[:, 3]
 
-    whole, batches = linear.least_squares(stream(), epochs=400, seed=0), stream()
+    whole, batches = linear.least_squares(itertools.islice(stream(), 400), seed=0), stream()
     np.testing.assert_allclose(weights_of(whole), [1, -2, 0, 5], atol=5 * 1.5 / 20_000**0.5)
     assert whole.objective == pytest.approx(0.5, abs=0.15)
-    start = linear.least_squares(batches, epochs=150, seed=0)
-    assert torch.equal(weights_of(linear.least_squares(batches, epochs=250, resume=start)), weights_of(whole))
+    start = linear.least_squares(itertools.islice(batches, 150), seed=0)
+    assert torch.equal(
+        weights_of(linear.least_squares(itertools.islice(batches, 250), resume=start)), weights_of(whole)
+    )
     assert len(linear.least_squares(stream(), tol=0.02).history) < 200
     assert len(linear.least_squares(stream(), callback=lambda solution: len(solution.history) == 4).history) == 4
 

@@ -47,3 +47,30 @@ def test_a_sparse_table_with_too_few_row_starts_is_refused():
     table = torch.sparse_csr_tensor([0, 1, 2], [0, 1], [1.0, 1.0], (9, 2), check_invariants=False)
     with pytest.raises(ValueError, match="damaged sparse matrix"):
         linear.least_squares(table, torch.zeros(9))
+
+
+def test_saga_does_not_resume_on_reordered_rows(problem):
+    start = linear.least_squares(*problem, method="saga", epochs=1)
+    with pytest.raises(ValueError, match="checksum of the rows"):
+        linear.least_squares(*(each[::-1] for each in problem), method="saga", resume=start)
+
+
+def test_epochs_are_passes_over_a_loader_and_an_iterator_has_one(problem):
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*map(torch.tensor, problem)), 500)
+    thrice, chained = linear.least_squares(loader, epochs=3, seed=0), linear.least_squares(iter([*loader] * 3), seed=0)
+    assert torch.equal(thrice.model.weight, chained.model.weight)
+    with pytest.raises(ValueError, match=r"epochs=3 needs several passes.*islice"):
+        linear.least_squares(iter(loader), epochs=3)
+
+
+@pytest.mark.parametrize(("answer", "epochs"), [(np.True_, 1), (torch.tensor(True), 1), (np.False_, 3), (0.5, 3)])
+def test_any_kind_of_true_stops_a_fit(problem, answer, epochs):
+    assert len(linear.least_squares(*problem, epochs=3, callback=lambda _: answer).history) == epochs
+
+
+@pytest.mark.parametrize("form", [np.asarray, torch.tensor])
+def test_predictions_come_in_the_form_of_the_rows(problem, form):
+    table, values = map(form, problem)
+    for solution in (linear.least_squares(table, values), linear.svm(table, values > 0)):
+        assert type(solution.predict(table)) is type(table)
+    assert set(linear.svm(table, np.where(problem[1] > 0, "yes", "no")).predict(table)) == {"yes", "no"}

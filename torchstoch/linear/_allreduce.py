@@ -105,5 +105,5 @@ def fit_together(problem: Problem, team: Team, warm_start: bool, epochs: Epochs,
             problem.classes,
         )
 
-    epochs.progress &= team.is_leader
+    epochs.progress, epochs.team = epochs.progress and team.is_leader, team
     return epochs.run(history, iteration, solution)

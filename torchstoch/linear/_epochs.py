@@ -4,13 +4,16 @@ import copy
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number
+from .._team import Team
 from ._solution import Record, Solution
 
 Callback = Callable[[Solution], Any]
@@ -22,6 +25,7 @@ class Epochs:
     tol: float | None
     callback: Callback | None
     progress: bool
+    team: Team = field(default_factory=Team)
 
     def __post_init__(self) -> None:
         if self.limit is not None:
@@ -46,10 +50,7 @@ class Epochs:
                 latest = solution()
                 history[-1]["objective"] = latest.objective
             history[-1]["seconds"] = spent = spent + time.perf_counter() - started
-            # A copy, so that a solution that the callback keeps can be resumed from.
-            if (latest and self.callback and self.callback(copy.deepcopy(latest)) is True) or self._has_settled(
-                history
-            ):
+            if self._is_told_to_stop(latest) or self._has_settled(history):
                 break
         else:
             if self.tol is not None:
@@ -59,6 +60,13 @@ class Epochs:
                     stacklevel=6,
                 )
         return latest or solution()
+
+    def _is_told_to_stop(self, latest: Solution | None) -> bool:
+        """By the callback of any process, for one that stopped alone would leave the others waiting."""
+        # A copy, so that a solution that the callback keeps can be resumed from.
+        answer = latest and self.callback and self.callback(copy.deepcopy(latest))
+        answer = answer.tolist() if isinstance(answer, Tensor | np.generic) else answer
+        return any(self.team.gather(answer is True))
 
     def _has_settled(self, history: list[Record]) -> bool:
         """One epoch alone may stand still by chance."""

@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -19,7 +20,7 @@ from ._solvers import Solver
 from ._step_sizes import make_solver, sample_of, warn_if_unscaled
 
 _PILOT_ROWS = 500
-_STREAM_GROWTH = 0.1  # An epoch of a stream is this share of the batches so far, so its history stays short.
+_STREAM_GROWTH = 0.1  # A record of a stream covers this share of the batches so far, so its history stays short.
 
 
 @dataclass
@@ -38,6 +39,13 @@ def _shape(problem: Problem) -> tuple[int, int]:
     return problem.outputs, problem.design.columns
 
 
+def _checksum(problem: Problem) -> str:
+    """Tells rows apart by their targets, weights and lengths, which takes one quick pass."""
+    lengths = problem.squared_lengths(np.arange(problem.design.rows))
+    parts = (each.float().numpy(force=True).data for each in (problem.targets, problem.shares, lengths))
+    return "-".join(f"{zlib.crc32(part):08x}" for part in parts)
+
+
 def _begin(problem: Problem, method: SGD | SAGA | SVRG, seed: int, resume: Solution | None) -> Progress:
     design = problem.design
     identity: dict[str, Any] = {
@@ -48,6 +56,8 @@ def _begin(problem: Problem, method: SGD | SAGA | SVRG, seed: int, resume: Solut
         "device": design.device,
     }
     identity |= {"shape": _shape(problem), "rows": None if isinstance(method, SGD) else design.rows}
+    if isinstance(method, SAGA):  # Its table and their mean belong to these rows, in this order.
+        identity["checksum of the rows"] = _checksum(problem)
     if resume is not None:
         return resumed(resume, identity)
     sample = sample_of(problem, derive_seed(seed, "sample"))
@@ -120,8 +130,7 @@ def fit_stream(
     seed: int,
     resume: Solution | None,
 ) -> Solution:
-    """`build` makes a problem from a batch and the classes so far. The limit of `epochs` counts batches."""
-    batches, epochs.limit = islice(batches, epochs.limit), None
+    """`build` makes a problem from a batch and the classes so far."""
     waiting: list[Problem] = []
     classes, rows = None if resume is None else resume.classes, 0
     for batch in batches:

@@ -49,8 +49,8 @@ def svm(
         y: Labels of any sortable kind.
         l2: The penalty, which spares the bias. scikit-learn's C is 1 / (rows × l2).
         bias: Fit an intercept.
-        epochs: The most passes, or batches of a stream. By default SGD makes 10, or reads a stream to its end, and
-            the other methods run to `tol=1e-6`.
+        epochs: The most passes. By default SGD makes 10, or one over a stream, and the other methods run to
+            `tol=1e-6`.
         tol: Stop once two epochs in a row have changed the objective by less than this share of it.
         method: "sgd", or for a smooth loss "saga", "svrg" or "allreduce"; or `linear.SGD(...)` and the like, with
             settings. "auto" is SVRG for a smooth loss on a table, and otherwise SGD.
@@ -158,7 +158,13 @@ def _fit(
             return Problem.build(batch[0], batch[1], weights, classes if known is None else known, loss, l2, bias)
 
         assert isinstance(method, SGD)
-        return fit_stream(iter(X), build, method, epochs, seed, resume)
+        passes, epochs.limit = epochs.limit or 1, None
+        if passes > 1 and isinstance(X, Iterator):
+            raise ValueError(
+                f"epochs={passes} needs several passes, and the iterator X has only one; pass a DataLoader, "
+                "or to limit the batches, itertools.islice(X, count)"
+            )
+        return fit_stream((batch for _ in range(passes) for batch in X), build, method, epochs, seed, resume)
 
     if epochs.limit is None and epochs.tol is None and isinstance(method, SGD):
         epochs.limit = _SGD_EPOCHS

@@ -19,7 +19,8 @@ class Solution:
         model: An `nn.Linear`, or a `LowRank`. With two classes it has one output, which is positive for the second.
         objective: The mean loss plus the penalty, at `model`. For a stream, an estimate from its latest batches.
         history: For each epoch, its `epoch`, `seconds`, and `loss`, the mean that the steps met on their way;
-            and its `objective`, if `tol` or `callback` called for the extra pass that it takes.
+            and its `objective`, if `tol` or `callback` called for the extra pass that it takes. A stream has
+            a record, in place of an epoch, each time its count of batches has grown by a tenth.
         classes: A classifier's labels, sorted, as a NumPy array.
     """
 
@@ -31,7 +32,7 @@ class Solution:
 
     @torch.no_grad()
     def predict(self, X: Any) -> Any:
-        """A linear model's labels, as a NumPy array, or its values, as a tensor with one column squeezed away."""
+        """Labels or values: a tensor if `X` is one and the labels are numbers, and otherwise a NumPy array."""
         if not isinstance(self.model, nn.Linear):
             raise ValueError("predict is for linear models; call solution.model(rows, columns)")
         design, weight = Design(X), self.model.weight
@@ -47,8 +48,12 @@ class Solution:
             design.check_finite()
         scores += 0 if self.model.bias is None else self.model.bias.to(scores)
         if self.classes is None:
-            return scores.squeeze(1)
-        return self.classes[(scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()).cpu().numpy()]
+            return scores.squeeze(1) if isinstance(X, Tensor) else scores.squeeze(1).numpy()
+        numbers = scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()
+        labels = self.classes[numbers.cpu().numpy()]
+        return (
+            torch.from_numpy(labels).to(X.device) if isinstance(X, Tensor) and labels.dtype.kind in "biuf" else labels
+        )
 
 
 @torch.no_grad()
