@@ -2,6 +2,7 @@ import inspect
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import log_expit
 from sklearn import neural_network
 from sklearn.datasets import load_digits
@@ -36,6 +37,16 @@ def test_its_outputs_match_scikit_learns_at_the_same_weights():
     np.testing.assert_allclose(ours.score_samples(rows), log_expit(gaps).sum(0))
     assert ours.gibbs(rows[0]).shape == (6,)
     assert not np.array_equal(ours.gibbs(rows), ours.gibbs(rows))
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_it_needs_no_global_generator_which_threads_would_share(method, monkeypatch):
+    state = torch.get_rng_state()
+    monkeypatch.delattr(torch, "set_rng_state")
+    first, second = (getattr(BernoulliRBM(3, random_state=0), method)(np.eye(5)) for _ in range(2))
+    assert np.array_equal(first.components_, second.components_)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert first.to_torch().weight.dtype == torch.float32
 
 
 def test_partial_fit_learns():

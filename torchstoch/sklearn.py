@@ -13,8 +13,8 @@ from torch.nn.functional import logsigmoid
 
 from ._checks import check_count, check_number
 from ._rows import Rows
-from ._seeds import private_stream
 from .nn import RBM
+from .nn._rbm import INITIAL_WEIGHT_SD
 from .training import fit
 from .training._plan import default_lr
 
@@ -25,6 +25,13 @@ _SLACK = 0.5  # New rows often fall a little outside the range that a scaler was
 _CHUNK_ENTRIES = 2**20
 
 
+def _rbm_of(weight: Any, hidden_bias: Any, visible_bias: Any) -> RBM:
+    rbm = RBM(len(visible_bias), len(hidden_bias), device="meta")
+    values = {"weight": weight, "hidden_bias": hidden_bias, "visible_bias": visible_bias}
+    rbm.load_state_dict({name: torch.tensor(value) for name, value in values.items()}, assign=True)
+    return rbm
+
+
 class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Takes the place of `sklearn.neural_network.BernoulliRBM`, and is trained by `torchstoch.training.fit`.
 
@@ -33,6 +40,7 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     Args:
         n_components: Hidden units.
         learning_rate: On scikit-learn's scale: 0.1 is the default step of `fit`, and others are in proportion.
+            `partial_fit` takes it as the step of plain SGD, as scikit-learn does.
         batch_size: Rows a step. 100 or more is several times faster on large data.
         n_iter: Passes over the data.
         verbose: Show a progress bar.
@@ -64,28 +72,39 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         return tags
 
     def fit(self, X: Any, y: Any = None) -> "BernoulliRBM":
-        return self._train(X, check_count("n_iter", self.n_iter))
+        X, batch_size = self._checked(X, reset=True), check_count("batch_size", self.batch_size)
+        lr = default_lr(batch_size) * check_number("learning_rate", self.learning_rate, above=0) / _USUAL_RATE
+        rbm, generator, epochs = self._new_rbm(), self._generator(), check_count("n_iter", self.n_iter)
+        options: dict[str, Any] = {
+            "seed": generator.initial_seed(),
+            "progress": bool(self.verbose),
+            "distributed": False,
+        }
+        fit(rbm, X, epochs=epochs, batch_size=batch_size, lr=lr, **options)
+        rows = Rows(X, rbm.n_visible)
+        return self._keep(rbm, rbm.sample_hidden(rows.take(rows.spread(batch_size)), generator=generator), X.dtype)
 
     def partial_fit(self, X: Any, y: Any = None) -> "BernoulliRBM":
         """One step of persistent contrastive divergence on all of `X`, as in scikit-learn."""
+        rate = check_number("learning_rate", self.learning_rate, above=0)
         if not hasattr(self, "components_"):
-            return self._train(X, 1)
-        rbm, generator = self.to_torch(), self._generator()
+            X, rbm = self._checked(X, reset=True), self._new_rbm()
+            self._keep(rbm, torch.zeros(check_count("batch_size", self.batch_size), rbm.n_hidden), X.dtype)
+        rbm, generator = self._rbm(), self._generator()
         data = torch.cat(list(self._chunks(X, rbm)))
         chains = rbm.sample_visible(torch.tensor(self.h_samples_), generator=generator)
         (rbm.free_energy(data).mean() - rbm.free_energy(chains).mean()).backward()
-        torch.optim.SGD(rbm.parameters(), check_number("learning_rate", self.learning_rate, above=0)).step()
+        torch.optim.SGD(rbm.parameters(), rate).step()
         return self._keep(rbm, rbm.sample_hidden(chains, generator=generator), self.components_.dtype)
 
-    def _train(self, X: Any, epochs: int) -> "BernoulliRBM":
-        X, self.random_state_ = self._checked(X, reset=True), check_random_state(self.random_state)
-        batch_size = check_count("batch_size", self.batch_size)
-        lr = default_lr(batch_size) * check_number("learning_rate", self.learning_rate, above=0) / _USUAL_RATE
-        with private_stream(self._generator().initial_seed(), torch.device("cpu")):
-            rbm = RBM(X.shape[1], check_count("n_components", self.n_components), dtype=torch.float32)
-            fit(rbm, X, epochs=epochs, batch_size=batch_size, lr=lr, progress=bool(self.verbose), distributed=False)
-            rows = Rows(X, rbm.n_visible)
-            return self._keep(rbm, rbm.sample_hidden(rows.take(rows.spread(batch_size))), X.dtype)
+    def _new_rbm(self) -> RBM:
+        """It leaves PyTorch's global generator alone, which the threads of a search would share."""
+        self.random_state_, hidden = (
+            check_random_state(self.random_state),
+            check_count("n_components", self.n_components),
+        )
+        weight = self.random_state_.normal(0, INITIAL_WEIGHT_SD, (hidden, self.n_features_in_))
+        return _rbm_of(weight, np.zeros(hidden), np.zeros(self.n_features_in_)).float()
 
     def _keep(self, rbm: RBM, chains: Tensor, dtype: Any) -> "BernoulliRBM":
         values = (
@@ -96,33 +115,29 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         return self
 
     def to_torch(self) -> RBM:
-        """A copy as an `nn.RBM`, for likelihoods, samples and filling in gaps."""
+        """A copy as an `nn.RBM` in float32, for likelihoods, samples and filling in gaps."""
+        return self._rbm().float()
+
+    def _rbm(self) -> RBM:
         check_is_fitted(self)
-        values = {
-            "weight": self.components_,
-            "hidden_bias": self.intercept_hidden_,
-            "visible_bias": self.intercept_visible_,
-        }
-        rbm = RBM(self.n_features_in_, len(self.components_), device="meta")
-        rbm.load_state_dict({name: torch.tensor(value) for name, value in values.items()}, assign=True)
-        return rbm
+        return _rbm_of(self.components_, self.intercept_hidden_, self.intercept_visible_)
 
     @torch.no_grad()
     def transform(self, X: Any) -> Any:
         """The hidden probabilities."""
-        rbm = self.to_torch()
+        rbm = self._rbm()
         return torch.cat([rbm(rows) for rows in self._chunks(X, rbm)]).numpy()
 
     def gibbs(self, v: Any) -> Any:
         """The visible units after one sweep from each row, as bools."""
-        rbm, rows = self.to_torch(), v if np.ndim(v) != 1 else np.reshape(v, (1, -1))
+        rbm, rows = self._rbm(), v if np.ndim(v) != 1 else np.reshape(v, (1, -1))
         ends = torch.cat([rbm.gibbs(each, generator=self._generator()) for each in self._chunks(rows, rbm)])
         return ends.bool().numpy().reshape(np.shape(v))
 
     @torch.no_grad()
     def score_samples(self, X: Any) -> Any:
         """Each row's pseudo-likelihood, over all its units, where scikit-learn estimates it from a random one."""
-        rbm, scores = self.to_torch(), []
+        rbm, scores = self._rbm(), []
         weights, size = rbm.weight.T.contiguous(), max(1, _CHUNK_ENTRIES // rbm.weight.numel())
         for rows in (rows for chunk in self._chunks(X, rbm) for rows in chunk.split(size)):
             against, signs = -torch.addmm(rbm.hidden_bias, rows, weights)[:, None], 1 - 2 * rows
