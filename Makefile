@@ -1,14 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= rbm belief_nets optim mcmc linear
-KERNELS := torchstoch/_backends/cpu
 
 .PHONY: mnist test lint bench test-cuda bench-cuda
 
-mnist: .venv/kernels
+mnist: .venv/installed
 	$(BIN)/torchstoch mnist-dbn $(ARGS)
 
-test: .venv/test-extra .venv/kernels
+test: .venv/test-extra
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/test-extra
@@ -16,7 +15,7 @@ lint: .venv/test-extra
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/bench-extra .venv/kernels
+bench: .venv/bench-extra
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(ARGS) || exit; done
 
 # These two install nothing: links stand in for the packages that setup.cfg renames.
@@ -38,9 +37,4 @@ build/links:
 
 .venv/%-extra: .venv/installed
 	$(BIN)/pip install --editable '.[$*]'
-	touch $@
-
-# Numba recompiles a cached kernel when its own file changes, but not when a file that it calls does.
-.venv/kernels: $(wildcard $(KERNELS)/*.py) | .venv/installed
-	rm -rf $(KERNELS)/__pycache__
 	touch $@

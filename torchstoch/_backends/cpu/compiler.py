@@ -4,7 +4,9 @@ import os
 import sys
 import threading
 import warnings
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -19,6 +21,10 @@ _INLINED = {"forceinline": True, "error_model": "numpy", "no_cpython_wrapper": T
 # Counting references to arrays takes an atomic instruction, which waits for all stores before it.
 UNCOUNTED = _INLINED | {"_nrt": False}
 
+# Numba renews a cached kernel when its own file changes, but not when one that it calls does, as after an upgrade.
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.parent / "losses.py"]
+_EDITION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
+
 inline = numba.njit(**UNCOUNTED)
 """Decorates a function that only kernels call, and that neither makes nor returns an array."""
 
@@ -27,6 +33,7 @@ allocating = numba.njit(**_INLINED, _nrt=True)
 
 
 def _kernel(function: Any, **options: Any) -> Any:
+    function.__qualname__ += f"_{_EDITION:08x}"
     options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
         return numba.njit(cache=True, **options)(function)
