@@ -1,4 +1,4 @@
-"""Stochastic methods for PyTorch. The parts are in `optim`, `nn`, `training`, `likelihood`, `datasets`, `plots`."""
+"""Stochastic methods for PyTorch. The parts are `optim`, `mcmc`, `linear`, `nn`, `training` and `likelihood`."""
 
 from .serialization import load, save
 

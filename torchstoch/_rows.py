@@ -42,7 +42,8 @@ def as_tensor(data: Any, name: str) -> Tensor:
 
 def check_reals(values: Tensor, name: str) -> None:
     if not values.isfinite().all():
-        raise ValueError(f"{name} contains NaN or infinite values; drop those rows, or give fit or impute a mask")
+        remedy = "" if name == "validation" else ", or give fit or impute a mask"
+        raise ValueError(f"{name} contains NaN or infinite values; drop those rows{remedy}")
 
 
 def check_probabilities(values: Tensor, name: str, slack: float = 0.0) -> None:

@@ -13,6 +13,7 @@ from torchstoch._backends.interface import Step, initial_state
 from torchstoch.likelihood import log_likelihood, log_partition
 from torchstoch.nn import DBN, RBM, ContrastiveDivergence
 from torchstoch.training import fit
+from torchstoch.training._plan import layer_share
 
 
 def small(model=None):
@@ -115,7 +116,7 @@ def test_the_defaults_learn_clusters_and_their_spread_in_any_units(sizes, device
     loaded = torchstoch.load(tmp_path / "run.pt")
     score = log_likelihood(loaded, test * scale + shift, samples=100, seed=0).value + float(scale.log().sum())
     assert best - 0.1 < score < best + 0.02  # One normal, with a full covariance, is 0.7 nats below.
-    sd = (loaded.gaussian if len(sizes) > 2 else loaded.top.gaussian).sd / scale
+    sd = loaded.gaussian.sd / scale
     torch.testing.assert_close(sd.cpu(), SPREAD, rtol=0.2, atol=0)
     assert history[0]["pseudo_likelihood"] < history[99]["pseudo_likelihood"]
 
@@ -125,7 +126,7 @@ def test_a_wide_layer_on_correlated_columns_does_not_diverge():
     fit(rbm := RBM(64, 256, visible="gaussian"), data, epochs=40, seed=0, progress=False)
     assert (rbm.gaussian.sd < 0.9).all()
     with pytest.raises(FloatingPointError, match="lower it"):
-        fit(RBM(64, 256, visible="gaussian"), data, epochs=40, lr=0.016, seed=0, progress=False)
+        fit(RBM(64, 256, visible="gaussian"), data, epochs=40, lr=0.07, seed=0, progress=False)
 
 
 def test_constant_and_two_valued_columns_keep_a_positive_sd():
@@ -143,3 +144,22 @@ def test_it_trains_in_a_users_loop():
         loss(data).backward()
         optimizer.step()
     assert log_likelihood(rbm, data).value > -stats.norm.entropy(0, array(data.std(0))).sum() - 0.05
+
+
+def test_only_the_gaussian_layer_takes_a_smaller_step():
+    net = DBN([100, 900, 900], visible="gaussian")
+    assert [layer_share(net, 0), layer_share(net, 1), layer_share(DBN([100, 900]), 0)] == [0.1, 1, 1]
+
+
+def test_a_column_whose_mean_dwarfs_its_spread_keeps_the_spread():
+    data = torch.randn(1000, 3, dtype=torch.float64) * torch.tensor([1, 1, 5]) + torch.tensor([0, 0, 1e7])
+    fit(rbm := RBM(3, 4, visible="gaussian").double(), data, epochs=20, seed=0, progress=False)
+    assert rbm.gaussian.sd[2].item() == pytest.approx(5, rel=0.2)
+
+
+def test_it_learns_to_fill_gaps_from_rows_with_gaps():
+    data, test = clusters(2500), clusters(500)
+    known = torch.rand(data.shape) < 0.8
+    fit(rbm := RBM(3, 8, visible="gaussian"), data.where(known, torch.nan), mask=known, epochs=150, progress=False)
+    misses = rbm.impute(test, [True, False, True], seed=0).mean[:, 1] - test[:, 1]
+    assert misses.var() < test[:, 1].var() / 3  # The true mixture leaves about a sixth.

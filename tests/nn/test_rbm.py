@@ -141,3 +141,11 @@ def test_batch_dimensions_are_kept_and_images_flattened(shape, batch, backend):
 def test_bad_arguments_are_named(rbm, call, message):
     with pytest.raises(ValueError, match=message):
         call(rbm)
+
+
+def test_a_mask_may_have_the_shape_of_batched_starts():
+    starts = torch.rand(4, 5, 6).round()
+    mask = torch.rand(4, 5, 6) < 0.5
+    ends = RBM(6, 3).gibbs(starts, 3, mask=mask)
+    assert torch.equal(ends[mask], starts[mask])
+    assert not torch.equal(ends, starts)

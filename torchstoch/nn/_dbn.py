@@ -33,6 +33,7 @@ class DBN(BeliefNet):
         top: The RBM over the last two layers.
         generative: `generative[i]` gives the logits of layer i from layer i + 1. With `top`, it is the model.
         recognition: `recognition[i]` gives the logits of layer i + 1 from layer i, as a guess at the posterior.
+        gaussian: For Gaussian units, as for `RBM`.
 
     Example:
         >>> dbn = DBN([12, 8, 6, 4])
@@ -66,6 +67,10 @@ class DBN(BeliefNet):
     @property
     def _units(self) -> Units:
         return super()._units if self.generative else self.top._units
+
+    def __getattr__(self, name: str) -> Any:
+        """A lone RBM holds its own units."""
+        return self.top.gaussian if name == "gaussian" and not self.generative else super().__getattr__(name)
 
     @property
     def _options(self) -> dict[str, Any]:

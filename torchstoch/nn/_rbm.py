@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from .._backends.interface import Backend, Machine, States
 from .._backends.units import BINARY, Units, softplus
 from .._checks import check_count, check_finite, memory_advice
-from .._rows import as_mask
+from .._rows import as_mask, as_tensor
 from ._belief_net import BeliefNet
 from ._inputs import as_probabilities, as_units
 
@@ -164,7 +164,8 @@ class RBM(BeliefNet):
         if mask is None:
             states = machine.gibbs(states, steps)
         else:
-            known = engine.draw(as_mask(mask, rows.shape))
+            mask = as_tensor(mask, "mask")
+            known = engine.draw(as_mask(mask.reshape(rows.shape) if mask.shape == visible.shape else mask, rows.shape))
             for _ in range(steps):
                 states = engine.where(known, states, machine.gibbs(states, 1))
         return engine.to_tensor(states, self.n_visible).to(self.weight.dtype).reshape(visible.shape)

@@ -9,7 +9,7 @@ from .._seeds import derive_seed
 from ..nn import DBN, RBM
 from ._batches import BatchOrder
 from ._monitor import pseudo_likelihood
-from ._plan import Schedule, Settings
+from ._plan import Schedule, Settings, layer_share
 from ._run import Record, Run, Saved
 from ._stages import JointStage, LayerStage, Stage
 
@@ -29,7 +29,7 @@ class Descent(Run):
             schedule = Schedule(settings, settings.joint_epochs, settings.joint_lr)
         else:
             stage = LayerStage(self.backend, settings, self.model, layer)
-            schedule = Schedule(settings, settings.epochs, settings.lr)
+            schedule = Schedule(settings, settings.epochs, settings.lr * layer_share(self.model, layer))
         team, learn, rows = self.backend.team, self.backend.replayed(stage.learn), self.rows
         seed = derive_seed(settings.seed, name, team.rank)
         order = BatchOrder(len(rows), team.portion(settings.batch_size), seed, rows.table.device)

@@ -67,14 +67,15 @@ def fit(
         gibbs_steps: Sweeps of the chains a step; by default rising from 1 to 9 over each stage.
         chains: The number of persistent chains; by default `batch_size`.
         lr: The largest step of a weight, which falls linearly to 0; by default 0.016, times
-            √(batch_size / 250) for smaller batches, and 30 / √(weights) for a larger layer of Gaussian units.
-        joint_lr: The same for up-down training; by default 0.005, scaled alike.
+            √(batch_size / 250) for smaller batches. A first layer of Gaussian units takes at most 30 / √(weights)
+            of it.
+        joint_lr: The same for up-down training; by default 0.005, and less for smaller batches.
         weight_decay: The L2 penalty; by default 0.01 √(visible × hidden units) / rows, and at least 1e-4.
         eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage;
             by default 30.
         seed: For a repeatable run from the same initial weights; by default that of the checkpoint, or one drawn
             from PyTorch's global generator.
-        validation: Held-out rows, to be scored in the history.
+        validation: Held-out rows with no gaps, to be scored in the history.
         callback: Called with each record, when `model` holds that moment's averaged weights. Numbers in a dict that
             it returns are added to the record.
         checkpoint: A file that is rewritten, atomically, about once a second. If it exists, the same call resumes

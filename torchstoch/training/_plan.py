@@ -32,6 +32,12 @@ def default_lr(batch_size: int, largest: float = _LR) -> float:
     return largest * math.sqrt(min(batch_size, _BATCH_SIZE) / _BATCH_SIZE)
 
 
+def layer_share(model: RBM | DBN, layer: int) -> float:
+    """The share of `lr` that a layer takes."""
+    is_gaussian = layer == 0 and model._units.kind == "gaussian"
+    return min(1, _GAUSSIAN_WIDTH / math.sqrt(math.prod(model.sizes[:2]))) if is_gaussian else 1
+
+
 @dataclass(frozen=True)
 class Settings:
     """Everything but the data and the starting weights that decides the result; see `fit`."""
@@ -82,8 +88,6 @@ class Settings:
         width = math.sqrt(math.prod(model.sizes[:2]))
         if weight_decay is None:
             weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * width / rows)
-        if lr is None:
-            lr = default_lr(batch_size) * (min(1, _GAUSSIAN_WIDTH / width) if model._units.kind == "gaussian" else 1)
         return cls(
             rows=rows,
             epochs=epochs,
@@ -91,7 +95,7 @@ class Settings:
             batch_size=min(batch_size, rows),
             chains=batch_size if chains is None else check_count("chains", chains),
             gibbs_steps=None if gibbs_steps is None else check_count("gibbs_steps", gibbs_steps),
-            lr=check_number("lr", lr, above=0),
+            lr=default_lr(batch_size) if lr is None else check_number("lr", lr, above=0),
             joint_lr=default_lr(batch_size, _JOINT_LR)
             if joint_lr is None
             else check_number("joint_lr", joint_lr, above=0),

@@ -50,4 +50,4 @@ def _mean_and_sd(rows: Rows, backend: Backend) -> tuple[Tensor, Tensor]:
     sd = mean_of(lambda values: (values - mean).square()).sqrt()
     varies = sd > 1e-6 * mean.abs()
     others = (sd * varies).sum() / varies.sum().clamp(min=1)
-    return mean, sd.where(varies, _CONSTANT_SD_SHARE * others.where(others > 0, 1))
+    return mean, sd.where(varies, sd.maximum(_CONSTANT_SD_SHARE * others.where(others > 0, 1)))
