@@ -2,10 +2,13 @@
 
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 PARTS = ["", ".optim", ".nn", ".training", ".likelihood", ".mcmc", ".linear", ".datasets", ".plots", ".sklearn", ".cli"]
+HOOKS = ("extra_repr", "get_extra_state", "profile_hook_step")
+RESULTS = ("Trace",)  # Users do not construct these.
 
 
 def signature(function):
@@ -25,11 +28,14 @@ def summary(value):
 def members(kind):
     """Those that torchstoch defines, in base classes too."""
     own = [base for base in kind.__mro__ if base.__module__.startswith("torchstoch")]
+    attributes = re.search(r"Attributes:\n((?: {4}.*\n?)+)", inspect.cleandoc(kind.__doc__ or ""))
+    for name in re.findall(r"^ {4}(\w+):", attributes[1], re.MULTILINE) if attributes else []:
+        yield f"  - `.{name}`"
     for name in sorted({name for base in own for name in vars(base) if not name.startswith(("_", "set_"))}):
         value = getattr(kind, name)
         if isinstance(value, property):
             yield f"  - `.{name}`{summary(value)}"
-        elif callable(value) and name not in ("extra_repr", "get_extra_state"):
+        elif callable(value) and name not in HOOKS:
             yield f"  - `.{name}{signature(value)}`{summary(value)}"
 
 
@@ -41,7 +47,7 @@ def page():
         for name in sorted(module.__all__, key=str.lower):
             value = getattr(module, name)
             lines += [
-                f"- **`{name}{signature(value)}`**{summary(value)}",
+                f"- **`{name}{'' if name in RESULTS else signature(value)}`**{summary(value)}",
                 *(members(value) if inspect.isclass(value) else []),
             ]
     return "\n".join(lines) + "\n"

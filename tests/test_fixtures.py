@@ -23,9 +23,9 @@ MODELS = {
 }
 
 
-def train(name, **options):
+def train(name, model, **options):
     labels = DATA[:, 0] if name == "dbn" else None
-    return fit(MODELS[name](), DATA, labels=labels, epochs=4, seed=0, progress=False, **options)
+    return fit(model, DATA, labels=labels, epochs=4, seed=0, progress=False, **options)
 
 
 def sample(path, draws):
@@ -49,11 +49,12 @@ def test_a_model_gives_the_likelihood_that_it_gave(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_half_finished_run_resumes(name, tmp_path):
+def test_a_half_finished_run_ends_where_it_ended(name, tmp_path):
     path = shutil.copy(FOLDER / f"{name}.checkpoint", tmp_path)
-    before, new = torch.load(path)["training"]["history"], []
-    assert train(name, checkpoint=path, callback=new.append) == before + new
+    before, new, model = torch.load(path)["training"]["history"], [], MODELS[name]()
+    assert train(name, model, checkpoint=path, callback=new.append) == before + new
     assert min(len(before), len(new)) > 0
+    torch.testing.assert_close(model.state_dict(), torch.load(FOLDER / "resumed.pt")[name], atol=1e-4, rtol=1e-3)
 
 
 def test_a_sampler_goes_on(tmp_path):
