@@ -1,7 +1,8 @@
 """Fine-tune a deep belief net to classify MNIST, and show what pre-training gains with few labels and with all.
 
-Pre-training sees all 60,000 images and no label. Nothing is augmented. A small second net has labels in its top
-RBM, and draws the digits that it is asked for.
+Pre-training sees all 60,000 images and no label. Nothing is shifted, rotated or otherwise augmented: the
+regularisers, dropout and adversarial steps, know nothing of images. A small second net has labels in its top RBM, and
+draws the digits that it is asked for.
 """
 
 import time
@@ -16,7 +17,7 @@ from torchstoch.nn import DBN
 from torchstoch.training import fine_tune, fit
 
 # Chosen on the last 10,000 training digits.
-DROPOUT = {"input_dropout": 0.3, "dropout": 0.15}
+DROPOUT = {"input_dropout": 0.1, "dropout": 0.1}
 LR, WEIGHT_DECAY = 1e-2, 0.03
 FEW_LABELS = (100, 1000)
 
@@ -53,11 +54,14 @@ def main() -> None:
     add = parser.add_argument
     add("--hidden", type=cli.count(1), nargs="+", default=[800, 500], help="units in each hidden layer")
     add("--epochs", type=cli.count(1), default=20, help="passes of pre-training for each layer")
-    add("--fine-epochs", type=cli.count(1), default=45, help="passes over all labels; fewer labels get more")
+    add("--fine-epochs", type=cli.count(1), default=35, help="passes over all labels; fewer labels get more")
+    add("--adversarial", type=float, default=2.0, help="the longest adversarial step; 0 for none")
     add("--classifier-only", action="store_true", help="leave out the comparisons and the labelled net")
     cli.add_resume_flags(parser, resume=False)
     arguments = parser.parse_args()
     out, seed, device = arguments.out, arguments.seed, arguments.device
+    if not arguments.adversarial >= 0:
+        parser.error(f"--adversarial must be at least 0, got {arguments.adversarial}")
     cli.check_earlier_run(arguments, [])
     (images, labels), (test, test_labels) = datasets.mnist(train=True), datasets.mnist(train=False)
 
@@ -73,7 +77,8 @@ def main() -> None:
             getattr(layer, "reset_parameters", lambda: None)()
         rows = first_of_each_digit(labels, count) if count < len(labels) else torch.arange(count)
         epochs = round(arguments.fine_epochs * (len(labels) / count) ** 0.4)
-        fine_tune(net, images[rows], labels[rows], epochs=epochs, lr=LR, weight_decay=WEIGHT_DECAY, seed=seed)
+        settings = {"lr": LR, "weight_decay": WEIGHT_DECAY, "adversarial": arguments.adversarial}
+        fine_tune(net, images[rows], labels[rows], epochs=epochs, seed=seed, **settings)
         with torch.no_grad():
             return net, net(test.to(device)).argmax(1).cpu()
 

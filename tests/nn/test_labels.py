@@ -12,6 +12,7 @@ import torchstoch
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN
 from torchstoch.training import fine_tune, fit
+from torchstoch.training._fine_tune import _made_harder
 
 PATTERNS = torch.eye(3).repeat_interleave(4, 1) * 0.9 + 0.05
 
@@ -87,3 +88,14 @@ def test_fine_tuning_learns_repeatably_from_other_rows(device):
 def test_misuse_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_an_adversarial_step_crosses_a_linear_boundary_squarely():
+    net, rows, labels = torch.nn.Linear(5, 2), torch.randn(4000, 5), torch.randint(2, (4000,))
+    moves = _made_harder(net, rows, labels, 3.0) - rows
+    toward_first = torch.nn.functional.normalize(net.weight[0] - net.weight[1], dim=0).detach()
+    lengths = moves.norm(dim=1)
+    torch.testing.assert_close(moves, (lengths * (2 * labels - 1))[:, None] * toward_first, atol=1e-4, rtol=0)
+    assert abs(lengths.mean() - 1.5) < 5 * (0.75 / 4000) ** 0.5
+    assert net.training
+    assert net.weight.grad is None

@@ -5,8 +5,8 @@ import time
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.functional import cross_entropy
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize
 from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number, memory_advice
@@ -32,6 +32,7 @@ def fine_tune(
     lr: float = 3e-3,
     weight_decay: float = 0.01,
     label_smoothing: float = 0.1,
+    adversarial: float = 0.0,
     validation: tuple[Any, Any] | None = None,
     seed: int | None = None,
     progress: bool = True,
@@ -45,6 +46,8 @@ def fine_tune(
         data: In any form that `fit` takes, and on the scale of the data of pre-training, from which it may differ.
         labels: A whole number from 0 for each row.
         epochs: By default 30, or enough for 1,000 steps.
+        adversarial: Move each row the way that most raises its loss, by a random Euclidean length of up to this
+            (Goodfellow, Shlens and Szegedy 2015). It is a strong regulariser, and a step takes half as long again.
         validation: Held-out data and labels, to be scored in the history.
         seed: For the order of the rows and for dropout; by default one drawn from PyTorch's global generator.
 
@@ -72,6 +75,7 @@ def fine_tune(
         check_number("lr", lr, above=0),
         check_number("label_smoothing", label_smoothing, at_least=0, below=1),
     )
+    adversarial = check_number("adversarial", adversarial, at_least=0)
     optimizer = torch.optim.AdamW(
         parameters, weight_decay=check_number("weight_decay", weight_decay, at_least=0), fused=True
     )
@@ -87,8 +91,10 @@ def fine_tune(
             classifier.train()
             for step, picks in zip(block, order.batches(block), strict=True):
                 optimizer.param_groups[0]["lr"] = lr * min(1.0, (step + 1) / (_WARM_UP * steps)) * (1 - step / steps)
-                logits = classifier(rows.take(picks).to(like))
-                loss = cross_entropy(logits, rows.labels[picks].to(like.device), label_smoothing=smoothing)
+                inputs, targets = rows.take(picks).to(like), rows.labels[picks].to(like.device)
+                if adversarial:
+                    inputs = _made_harder(classifier, inputs, targets, adversarial)
+                loss = cross_entropy(classifier(inputs), targets, label_smoothing=smoothing)
                 loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()
@@ -104,6 +110,14 @@ def fine_tune(
                     {"stage": "fine-tuning", "epoch": epoch, "seconds": time.perf_counter() - started} | scores
                 )
     return history
+
+
+def _made_harder(classifier: nn.Module, inputs: Tensor, targets: Tensor, length: float) -> Tensor:
+    """The direction is found without dropout, which would blur it."""
+    probe = inputs.detach().requires_grad_()
+    (slopes,) = torch.autograd.grad(cross_entropy(classifier.eval()(probe), targets, reduction="sum"), probe)
+    classifier.train()
+    return inputs + length * torch.rand_like(inputs[:, :1]) * normalize(slopes.float()).to(inputs)
 
 
 @torch.no_grad()
