@@ -77,12 +77,9 @@ class _Pool:
         self.caller = threading.local()
 
     def size(self) -> int:
-        # OpenMP's threads do not survive a fork, such as that of a DataLoader worker.
-        if os.getpid() != self.owner:
-            return 1
         wanted = torch.get_num_threads()
         size = min(wanted, numba.config.NUMBA_NUM_THREADS)
-        if size > 1 and getattr(self.caller, "size", None) != size:
+        if getattr(self.caller, "size", None) != size:
             numba.set_num_threads(size)
             torch.set_num_threads(wanted)  # Starting Numba's pool resets the OpenMP count that they share.
             self.caller.size = size
@@ -100,13 +97,14 @@ def threaded(function: Any) -> Callable[..., Any]:
     # Numba's cache is keyed by name and not by options, so the twin needs a name of its own.
     twin = FunctionType(function.__code__, function.__globals__)
     twin.__qualname__ = f"{function.__qualname__}_serial"
-    on_one_thread, on_many_threads = _kernel(twin), _kernel(function, parallel=_ONLY_PRANGE)
+    without_pool, in_pool = _kernel(twin), _kernel(function, parallel=_ONLY_PRANGE)
 
     def launch(*arguments: Any) -> Any:
-        threads = _pool.size()
-        if threads == 1:
-            return on_one_thread(1, *arguments)
+        # OpenMP's threads do not survive a fork, such as that of a DataLoader worker. Elsewhere even one thread
+        # goes through the pool, because the compiler may order the twin's sums differently.
+        if os.getpid() != _pool.owner:
+            return without_pool(1, *arguments)
         with _pool.lock:
-            return on_many_threads(threads, *arguments)
+            return in_pool(_pool.size(), *arguments)
 
     return launch
