@@ -7,8 +7,9 @@ BENCHMARKS ?= rbm belief_nets optim mcmc linear
 mnist: .venv/installed
 	$(BIN)/torchstoch mnist-dbn $(ARGS)
 
+# One thread for each of the two workers. The tests of threads ask for more themselves.
 test: .venv/test-extra
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/test-extra
 	$(BIN)/ruff check .

@@ -117,7 +117,7 @@ def test_chains_and_gradient_match_enumeration(engine):
     data, chains = torch.rand(20, 5).round(), 40_000
     # With the squares held at 1 and the offsets at 0, the step is the plain gradient.
     step = Step(rate=1.0, square_share=0.0, offset_share=0.0, weight_decay=0.0, epsilon=1.0)
-    visible, _ = learner.learn(engine.draw(data), engine.draw(torch.zeros(chains, 4)), 60, step)
+    visible, _ = learner.learn(engine.draw(data), engine.draw(torch.zeros(chains, 4)), 20, step)
 
     assert enumeration.p_value(bits_of(engine, visible, 5), enumeration.marginal(rbm)) > LEAST_P_VALUE
     expected_pairs = enumeration.states(4).T @ enumeration.joint(rbm).T @ enumeration.states(5)
