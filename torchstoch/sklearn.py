@@ -75,12 +75,8 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         X, batch_size = self._checked(X, reset=True), check_count("batch_size", self.batch_size)
         lr = default_lr(batch_size) * check_number("learning_rate", self.learning_rate, above=0) / _USUAL_RATE
         rbm, generator, epochs = self._new_rbm(), self._generator(), check_count("n_iter", self.n_iter)
-        options: dict[str, Any] = {
-            "seed": generator.initial_seed(),
-            "progress": bool(self.verbose),
-            "distributed": False,
-        }
-        fit(rbm, X, epochs=epochs, batch_size=batch_size, lr=lr, **options)
+        seed, progress = generator.initial_seed(), bool(self.verbose)
+        fit(rbm, X, epochs=epochs, batch_size=batch_size, lr=lr, seed=seed, progress=progress, distributed=False)
         rows = Rows(X, rbm.n_visible)
         return self._keep(rbm, rbm.sample_hidden(rows.take(rows.spread(batch_size)), generator=generator), X.dtype)
 
@@ -99,10 +95,8 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def _new_rbm(self) -> RBM:
         """It leaves PyTorch's global generator alone, which the threads of a search would share."""
-        self.random_state_, hidden = (
-            check_random_state(self.random_state),
-            check_count("n_components", self.n_components),
-        )
+        hidden = check_count("n_components", self.n_components)
+        self.random_state_ = check_random_state(self.random_state)
         weight = self.random_state_.normal(0, INITIAL_WEIGHT_SD, (hidden, self.n_features_in_))
         return _rbm_of(weight, np.zeros(hidden), np.zeros(self.n_features_in_)).float()
 

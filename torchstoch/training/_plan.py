@@ -32,10 +32,15 @@ def default_lr(batch_size: int, largest: float = _LR) -> float:
     return largest * math.sqrt(min(batch_size, _BATCH_SIZE) / _BATCH_SIZE)
 
 
+def _first_width(model: RBM | DBN) -> float:
+    """The side of a square with as many weights as the first layer."""
+    return math.sqrt(math.prod(model.sizes[:2]))
+
+
 def layer_share(model: RBM | DBN, layer: int) -> float:
     """The share of `lr` that a layer takes."""
     is_gaussian = layer == 0 and model._units.kind == "gaussian"
-    return min(1, _GAUSSIAN_WIDTH / math.sqrt(math.prod(model.sizes[:2]))) if is_gaussian else 1
+    return min(1, _GAUSSIAN_WIDTH / _first_width(model)) if is_gaussian else 1
 
 
 @dataclass(frozen=True)
@@ -85,9 +90,8 @@ class Settings:
             joint_epochs = (epochs or default_epochs) if is_deep else 0
         if check_count("joint_epochs", joint_epochs, 0 if epochs else 1) and not is_deep:
             raise ValueError(f"joint_epochs={joint_epochs} needs a DBN with at least two hidden layers; leave it out")
-        width = math.sqrt(math.prod(model.sizes[:2]))
         if weight_decay is None:
-            weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * width / rows)
+            weight_decay = max(_LEAST_WEIGHT_DECAY, _PRIOR_PRECISION * _first_width(model) / rows)
         return cls(
             rows=rows,
             epochs=epochs,
