@@ -41,7 +41,7 @@ def _shape(problem: Problem) -> tuple[int, int]:
 
 def _checksum(problem: Problem) -> str:
     """Tells rows apart by their targets, weights and lengths, which takes one quick pass."""
-    lengths = problem.squared_lengths(np.arange(problem.design.rows))
+    lengths = problem.all_squared_lengths
     parts = (each.float().numpy(force=True).data for each in (problem.targets, problem.shares, lengths))
     return "-".join(f"{zlib.crc32(part):08x}" for part in parts)
 

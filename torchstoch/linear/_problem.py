@@ -1,6 +1,7 @@
 """An objective: checked data and targets, a loss and a penalty."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -127,6 +128,11 @@ class Problem:
     @property
     def is_compiled(self) -> bool:
         return self.design.device.type == "cpu"
+
+    @cached_property
+    def all_squared_lengths(self) -> Tensor:
+        """Kept, because SAGA's checksum and its step size would each read the whole table for them."""
+        return self.squared_lengths(np.arange(self.design.rows))
 
     def squared_lengths(self, order: Order) -> Tensor:
         if not self.is_compiled:

@@ -52,7 +52,7 @@ def make_solver(problem: Problem, method: SGD | SAGA | SVRG, seed: int) -> Solve
 
 def _curvature(problem: Problem, sample: Order, bias_rate: float, batch_size: int) -> float:
     """Of the steepest example; a batch's tends to that of the mean loss, which the mean example's bounds."""
-    lengths = problem.squared_lengths(np.arange(problem.design.rows)) + bias_rate * problem.bias
+    lengths = problem.all_squared_lengths + bias_rate * problem.bias
     lengths = lengths * problem.shares if len(problem.shares) else lengths
     if not math.isfinite(steepest := float(lengths.max())):
         problem.design.check_finite()
