@@ -14,8 +14,8 @@ from report import chosen_parts, median_seconds, print_table, seconds
 from torch import Tensor
 
 from torchstoch import datasets
-from torchstoch._backends import select_backend
-from torchstoch._backends.interface import Step, initial_state
+from torchstoch._kernels.belief_nets import select_backend
+from torchstoch._kernels.belief_nets.interface import Step, initial_state
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import RBM
 from torchstoch.training import fit

@@ -18,7 +18,8 @@ def main() -> None:
     parser = cli.parser("allreduce", __doc__)
     parser.add_argument("--rows", type=cli.count(100), default=60_000, help="digits to use")
     arguments = parser.parse_args()
-    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank = int(os.environ.get("RANK", 0))
+    size = int(os.environ.get("WORLD_SIZE", 1))
     images, labels = (each[: arguments.rows].tensor_split(size)[rank].to(arguments.device) for each in datasets.mnist())
     runs = {
         name: linear.logistic(images, labels % 2, method=linear.AllReduce(is_warm), tol=1e-7, seed=arguments.seed)
@@ -27,11 +28,9 @@ def main() -> None:
     if not cli.is_leader():
         return
 
-    figure, optimum, iterations = (
-        Figure((7, 4.5), layout="constrained"),
-        min(run.objective for run in runs.values()),
-        {},
-    )
+    figure = Figure((7, 4.5), layout="constrained")
+    optimum = min(run.objective for run in runs.values())
+    iterations = {}
     axes = figure.subplots()
     for name, run in runs.items():
         gaps = [record["objective"] - optimum for record in run.history]

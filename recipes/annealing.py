@@ -24,10 +24,13 @@ def main() -> None:
     parser = cli.parser("annealing", __doc__)
     parser.add_argument("--steps", type=cli.count(10), default=1000, help="steps of each run")
     arguments = parser.parse_args()
-    steps, start = arguments.steps, torch.full((CHAINS,), 6.0, device=arguments.device)
+    steps = arguments.steps
+    start = torch.full((CHAINS,), 6.0, device=arguments.device)
     kernel = mcmc.Metropolis(scale=0.2)  # Short steps, so that a chain has to climb out of each valley.
 
-    figure, grid, metrics = Figure((12, 6.5), layout="constrained"), torch.linspace(-7, 7, 1000), {}
+    figure = Figure((12, 6.5), layout="constrained")
+    grid = torch.linspace(-7, 7, 1000)
+    metrics = {}
     densities, progress = figure.subplots(1, 2)
     for level, temperature in enumerate((0.2, 1, 5, 25)):
         densities.fill_between(grid, level, level + 0.9 * (height(grid) / temperature).exp(), color=f"C{4 + level}")
@@ -35,7 +38,8 @@ def main() -> None:
     densities.set(xlabel="x", yticks=[], title="What the chains sample, from hot to cold")
     for name, temperatures in SCHEDULES.items():
         result = mcmc.anneal(height, start, steps=steps, kernel=kernel, temperatures=temperatures, seed=arguments.seed)
-        found, last = (result.chain_best.abs() < 0.5).float().mean().item(), result.history[-1].item()
+        found = (result.chain_best.abs() < 0.5).float().mean().item()
+        last = result.history[-1].item()
         metrics[name] = {"best": result.log_prob, "share_that_found_the_peak": found, "last_mean_height": last}
         progress.semilogy(-result.history.cpu(), label=f"{name}: T from {temperatures[0]} to {temperatures[1]}")
         print(f"{name:<12} {found:.0%} of the chains saw the highest peak, and they end {-last:.2f} below it")

@@ -10,7 +10,8 @@ from torch.distributions import HalfNormal, Normal, constraints
 from torchstoch import cli, mcmc, plots
 from torchstoch.optim import AutoSGD
 
-TRUE_WEIGHTS, TRUE_NOISE = [0.5, -1.5, 0.8, 2.0], 0.3
+TRUE_WEIGHTS = [0.5, -1.5, 0.8, 2.0]
+TRUE_NOISE = 0.3
 CHAINS = 128
 
 
@@ -24,12 +25,15 @@ def main() -> None:
     parser.add_argument("--points", type=cli.count(8), default=20, help="observations")
     arguments = parser.parse_args()
     torch.manual_seed(arguments.seed)
-    truth, x = torch.tensor(TRUE_WEIGHTS), 2 * torch.rand(arguments.points) - 1
+    truth = torch.tensor(TRUE_WEIGHTS)
+    x = 2 * torch.rand(arguments.points) - 1
     y = powers(x) @ truth + TRUE_NOISE * torch.randn(len(x))
-    features, targets = powers(x).to(arguments.device), y.to(arguments.device)
+    features = powers(x).to(arguments.device)
+    targets = y.to(arguments.device)
 
     def log_prob(unknown: dict[str, Tensor]) -> Tensor:
-        weights, noise = unknown["weights"], unknown["noise"]
+        weights = unknown["weights"]
+        noise = unknown["noise"]
         prior = Normal(0, 3).log_prob(weights).sum(1) + HalfNormal(1).log_prob(noise)
         return prior + Normal(weights @ features.T, noise[:, None]).log_prob(targets).sum(1)
 
@@ -45,7 +49,8 @@ def main() -> None:
         (powers(x) @ answer - y).square().mean().backward()
         optimizer.step()
 
-    figure, grid = Figure((11, 4.5), layout="constrained"), torch.linspace(-1.4, 1.4, 100)
+    figure = Figure((11, 4.5), layout="constrained")
+    grid = torch.linspace(-1.4, 1.4, 100)
     curve, bars = figure.subplots(1, 2, width_ratios=[3, 2])
     curves = trace.draws["weights"][:, ::10].flatten(0, 1).cpu() @ powers(grid).T
     curve.fill_between(

@@ -14,7 +14,10 @@ from torch import Tensor
 
 from torchstoch import cli, linear, mcmc, plots
 
-ROWS, COLUMNS, PASSES, RUNS = 500, 10, 300, 20
+ROWS = 500
+COLUMNS = 10
+PASSES = 300
+RUNS = 20
 
 
 def main() -> None:
@@ -23,7 +26,8 @@ def main() -> None:
     torch.manual_seed(arguments.seed)
     table = torch.randn(ROWS, COLUMNS, dtype=torch.float64) * torch.linspace(0.3, 1, COLUMNS)
     table, targets = table.to(arguments.device), (table.sum(1) + torch.randn(ROWS)).to(arguments.device)
-    optimum, hessian = torch.linalg.pinv(table) @ targets, table.T @ table / ROWS
+    optimum = torch.linalg.pinv(table) @ targets
+    hessian = table.T @ table / ROWS
     flattest, *_, steepest = torch.linalg.eigvalsh(hessian).tolist()
 
     def gap(points: Tensor) -> Tensor:
@@ -43,7 +47,8 @@ def main() -> None:
 
     def sgd_path() -> Tensor:
         """Examples are drawn with replacement, as the theory has it; shuffled epochs would converge faster."""
-        solution, points = None, []
+        solution = None
+        points = []
         method = linear.SGD(2 / flattest, power=1, offset=20 / flattest, batch_size=1, eta=None)
         for picks in torch.randint(ROWS, (PASSES // 10, 10 * ROWS)):
             solution = linear.least_squares(
@@ -62,11 +67,14 @@ def main() -> None:
         "Monte Carlo": (every, draws.cumsum(1) / every[:, None].to(draws)),
     }
 
-    figure, rates = Figure((11, 4.5), layout="constrained"), {}
+    figure = Figure((11, 4.5), layout="constrained")
+    rates = {}
     gaps_axes, distance_axes = figure.subplots(1, 2)
     for name, (passes, points) in curves.items():
-        gaps, distances = gap(points).mean(0).cpu(), (points - optimum).norm(dim=-1).mean(0).cpu()
-        is_linear, fitted = name in ("gradient descent", "SVRG"), (passes >= 5) & (gaps > 1e-22)
+        gaps = gap(points).mean(0).cpu()
+        distances = (points - optimum).norm(dim=-1).mean(0).cpu()
+        is_linear = name in ("gradient descent", "SVRG")
+        fitted = (passes >= 5) & (gaps > 1e-22)
         axis = passes[fitted] if is_linear else passes[fitted].log()
         slopes = [float(np.polyfit(axis, values[fitted].log(), 1)[0]) for values in (gaps, distances)]
         rates[name] = dict(zip(("gap", "distance"), slopes, strict=True))

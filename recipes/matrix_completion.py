@@ -7,7 +7,9 @@ from matplotlib.figure import Figure
 
 from torchstoch import cli, linear, plots
 
-SIZE, TRUE_RANK, NOISE = 300, 4, 0.2
+SIZE = 300
+TRUE_RANK = 4
+NOISE = 0.2
 
 
 def main() -> None:

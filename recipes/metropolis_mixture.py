@@ -23,10 +23,12 @@ def main() -> None:
     parser.add_argument("--draws", type=cli.count(10), default=2000, help="draws from each")
     arguments = parser.parse_args()
     shares, means, sds = torch.tensor([[0.3, 0.5, 0.2], [-3, 1, 4], [0.7, 1, 0.4]], device=arguments.device)
-    mixture, grid = MixtureSameFamily(Categorical(shares), Normal(means, sds)), torch.linspace(-6, 6, 400)
+    mixture = MixtureSameFamily(Categorical(shares), Normal(means, sds))
+    grid = torch.linspace(-6, 6, 400)
     density = mixture.log_prob(grid.to(arguments.device)).exp().cpu()
 
-    figure, metrics = Figure((12, 6), layout="constrained"), {}
+    figure = Figure((12, 6), layout="constrained")
+    metrics = {}
     for (above, below), (name, kernel) in zip(figure.subplots(2, 3, sharey="row").T, KERNELS.items(), strict=True):
         start = torch.zeros(arguments.chains, device=arguments.device)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # The summary repeats them.

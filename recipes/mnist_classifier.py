@@ -18,7 +18,8 @@ from torchstoch.training import fine_tune, fit
 
 # Chosen on the last 10,000 training digits.
 DROPOUT = {"input_dropout": 0.1, "dropout": 0.1}
-LR, WEIGHT_DECAY = 1e-2, 0.03
+LR = 1e-2
+WEIGHT_DECAY = 0.03
 FEW_LABELS = (100, 1000)
 
 
@@ -50,7 +51,8 @@ def plot_gains(errors: dict[str, dict[int, float]]) -> Figure:
 
 
 def main() -> None:
-    started, parser = time.perf_counter(), cli.parser("mnist-classifier", __doc__)
+    started = time.perf_counter()
+    parser = cli.parser("mnist-classifier", __doc__)
     add = parser.add_argument
     add("--hidden", type=cli.count(1), nargs="+", default=[800, 500], help="units in each hidden layer")
     add("--epochs", type=cli.count(1), default=20, help="passes of pre-training for each layer")
@@ -59,11 +61,14 @@ def main() -> None:
     add("--classifier-only", action="store_true", help="leave out the comparisons and the labelled net")
     cli.add_resume_flags(parser, resume=False)
     arguments = parser.parse_args()
-    out, seed, device = arguments.out, arguments.seed, arguments.device
+    out = arguments.out
+    seed = arguments.seed
+    device = arguments.device
     if not arguments.adversarial >= 0:
         parser.error(f"--adversarial must be at least 0, got {arguments.adversarial}")
     cli.check_earlier_run(arguments, [])
-    (images, labels), (test, test_labels) = datasets.mnist(train=True), datasets.mnist(train=False)
+    (images, labels) = datasets.mnist(train=True)
+    (test, test_labels) = datasets.mnist(train=False)
 
     torch.manual_seed(seed)
     dbn = DBN([784, *arguments.hidden]).to(device)
@@ -100,7 +105,8 @@ def main() -> None:
             print(f"{count:>6} labels: " + ", ".join(f"{start} {each[count]:.2%}" for start, each in errors.items()))
         plots.save(plot_gains(errors), out / "labels.png")
 
-        labelled, wanted = DBN([784, 200, 500], classes=10).to(device), torch.arange(10).repeat_interleave(20)
+        labelled = DBN([784, 200, 500], classes=10).to(device)
+        wanted = torch.arange(10).repeat_interleave(20)
         fit(labelled, images, labels=labels, epochs=arguments.epochs, seed=seed)
         drawn = labelled.sample(len(wanted), 250 * arguments.epochs, label=wanted, probabilities=True)
         plots.save(plots.images(drawn, title="Samples of each digit, on request"), out / "digits.png")

@@ -65,7 +65,9 @@ def load_data(arguments: argparse.Namespace) -> tuple[Tensor, Tensor]:
 def main() -> None:
     started = time.perf_counter()
     arguments = parse_arguments()
-    out, seed, backend = arguments.out, arguments.seed, arguments.backend
+    out = arguments.out
+    seed = arguments.seed
+    backend = arguments.backend
     cli.check_earlier_run(arguments, CHECKPOINTS)
     if arguments.resume and (out / CHECKPOINTS[1]).exists() and arguments.joint_epochs == 0:
         raise ValueError(f"--joint-epochs 0 would drop the joint training in {out}; choose another --out")

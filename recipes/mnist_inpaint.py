@@ -27,7 +27,8 @@ def squared_error(guess: Tensor, truth: Tensor) -> float:
 
 
 def main() -> None:
-    started, parser = time.perf_counter(), cli.parser("mnist-inpaint", __doc__)
+    started = time.perf_counter()
+    parser = cli.parser("mnist-inpaint", __doc__)
     add = parser.add_argument
     add("--model", type=Path, help="a model.pt from another recipe; otherwise an RBM of 500 units is trained")
     add("--epochs", type=cli.count(1), default=25, help="passes of that training")

@@ -32,10 +32,8 @@ def train(name: str, data: list[Tensor], epochs: int) -> list[tuple[float, float
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)).to(images.device)
     optimizer = OPTIMIZERS[name](model.parameters())  # The one line.
     batches = [batch for _ in range(epochs) for batch in torch.randperm(len(images), device=images.device).split(BATCH)]
-    looks, curve = (
-        {len(batches) * look // (epochs * LOOKS_PER_EPOCH) for look in range(epochs * LOOKS_PER_EPOCH + 1)},
-        [],
-    )
+    looks = {len(batches) * look // (epochs * LOOKS_PER_EPOCH) for look in range(epochs * LOOKS_PER_EPOCH + 1)}
+    curve = []
     for step, batch in enumerate(tqdm(batches, name, leave=False), 1):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
@@ -56,7 +54,8 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     data = [tensor.to(arguments.device) for is_train in (True, False) for tensor in datasets.mnist(train=is_train)]
 
-    figure, curves = Figure((7.5, 4.8), layout="constrained"), {}
+    figure = Figure((7.5, 4.8), layout="constrained")
+    curves = {}
     axes = figure.subplots()
     for name in arguments.optimizers:
         torch.manual_seed(arguments.seed)

@@ -18,7 +18,8 @@ PICTURES = 200
 
 
 def main() -> None:
-    started, parser = time.perf_counter(), cli.parser("mnist-sbn", __doc__)
+    started = time.perf_counter()
+    parser = cli.parser("mnist-sbn", __doc__)
     add = parser.add_argument
     add("--hidden", type=cli.count(1), nargs="+", default=[200, 200], help="units in each hidden layer")
     add("--epochs", type=cli.count(1), default=60, help="sweeps for each layer, and then for all together")
@@ -27,14 +28,16 @@ def main() -> None:
     add("--ais-steps", type=cli.count(1), default=300, help="temperatures; more give a higher, truer likelihood")
     cli.add_resume_flags(parser)
     arguments = parser.parse_args()
-    out, seed = arguments.out, arguments.seed
+    out = arguments.out
+    seed = arguments.seed
     cli.check_earlier_run(arguments, [CHECKPOINT])
     train = datasets.binarize(datasets.mnist(train=True)[0][: arguments.rows], seed=1)
     test = datasets.binarize(datasets.mnist(train=False)[0], seed=0)[: arguments.test_rows]
 
     cli.forget_earlier_run(arguments, [CHECKPOINT])
     torch.manual_seed(seed)
-    net, begun = SigmoidBeliefNet([784, *arguments.hidden]).to(arguments.device), time.perf_counter()
+    net = SigmoidBeliefNet([784, *arguments.hidden]).to(arguments.device)
+    begun = time.perf_counter()
     history = fit(net, train, epochs=arguments.epochs, seed=seed, checkpoint=out / CHECKPOINT)
     started -= max(0, history[-1]["seconds"] - (time.perf_counter() - begun))  # What a checkpoint held counts too.
     if not cli.is_leader():
@@ -44,10 +47,8 @@ def main() -> None:
 
     torch.manual_seed(seed)
     busiest = net.get_buffer("generative.0.input_rate").argsort(descending=True)[:PICTURES]
-    features, errors = (
-        net.get_parameter("generative.0.weight").T[busiest],
-        net.get_buffer("generative.0.weight_sd").T[busiest],
-    )
+    features = net.get_parameter("generative.0.weight").T[busiest]
+    errors = net.get_buffer("generative.0.weight_sd").T[busiest]
     figures = {
         "data": plots.images(train[:PICTURES], title="Training data"),
         "features": plots.images(features, signed=True, title="First-layer features: posterior means, busiest first"),

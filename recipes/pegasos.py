@@ -16,7 +16,8 @@ from torchstoch import cli, datasets, linear, plots
 def load(path: Path | None, device: Any) -> tuple[Any, Any, Any, Any]:
     """Training rows and labels, then held-out ones."""
     if path is None:
-        (train, labels), (test, test_labels) = datasets.mnist(train=True), datasets.mnist(train=False)
+        (train, labels) = datasets.mnist(train=True)
+        (test, test_labels) = datasets.mnist(train=False)
         return train.to(device), labels.numpy() % 2, test.to(device), test_labels.numpy() % 2
     try:
         from sklearn.datasets import load_svmlight_file
@@ -48,7 +49,8 @@ def main() -> None:
     }
 
     linear.svm(train, labels, epochs=1, l2=arguments.l2)  # So that the clock leaves out compilation.
-    figure, metrics = Figure((11, 4.5), layout="constrained"), {}
+    figure = Figure((11, 4.5), layout="constrained")
+    metrics = {}
     objectives, errors = figure.subplots(1, 2)
     for name, method in methods.items():
         settings: dict[str, Any] = {"l2": arguments.l2, "bias": False, "method": method, "seed": arguments.seed}

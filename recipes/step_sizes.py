@@ -32,7 +32,8 @@ class LeastSquares:
         self.hessian = self.rows.T @ self.rows / len(self.rows)
         self.strong_convexity = float(torch.linalg.eigvalsh(self.hessian)[0])
         # G²: no mean squared gradient within the ball is larger.
-        lengths, residuals = self.rows.norm(dim=1), self.rows @ self.optimum - self.targets
+        lengths = self.rows.norm(dim=1)
+        residuals = self.rows @ self.optimum - self.targets
         self.gradient_bound = float((lengths * (lengths * RADIUS + residuals.abs())).square().mean())
 
     def gap(self, offsets: Tensor) -> float:
@@ -70,7 +71,8 @@ def make_problem(examples: int, features: int, device: torch.device) -> LeastSqu
 
 
 def experiments(noisy: LeastSquares, wide: LeastSquares, steps: int) -> dict[str, dict[str, Callable[[], Any]]]:
-    run, inverse_m = partial(noisy.run, steps), 1 / noisy.strong_convexity
+    run = partial(noisy.run, steps)
+    inverse_m = 1 / noisy.strong_convexity
     return {
         "Step sizes": {
             "constant 0.3": partial(run, 0.3, 0),
@@ -96,7 +98,8 @@ def draw(results: dict[str, dict[str, Any]], noisy: LeastSquares) -> Figure:
         for label, curve in curves.items():
             axes.loglog(curve["step"], curve["gap"], label=label)
         axes.set(title=title, xlabel="step k", ylabel="f − f*")
-    k, squared_g = torch.tensor(results["Step sizes"]["1/√k"]["step"]).double(), noisy.gradient_bound
+    k = torch.tensor(results["Step sizes"]["1/√k"]["step"]).double()
+    squared_g = noisy.gradient_bound
     panels[0].loglog(k, (4 * RADIUS**2 + squared_g) * (2 + k.log()) / k.sqrt(), "C1--", label="bound for 1/√k")
     bound = 58 * (1 + 3 / k) * (12 + 3.5**3 * (1 + k.log()) / k) * squared_g / (noisy.strong_convexity * k)
     panels[1].loglog(k, bound, "C1--", label="bound for η = 4")
@@ -124,7 +127,8 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(arguments.seed)
-    noisy, wide = make_problem(1000, 5, arguments.device), make_problem(20, 50, arguments.device)
+    noisy = make_problem(1000, 5, arguments.device)
+    wide = make_problem(20, 50, arguments.device)
     results = {
         title: {label: run() for label, run in tqdm(runs.items(), title, leave=False)}
         for title, runs in experiments(noisy, wide, arguments.steps).items()

@@ -11,9 +11,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torchstoch._backends.cuda.backend import TritonBackend
-from torchstoch._backends.cuda.launching import Launcher
-from torchstoch._backends.interface import Step, initial_state
+from torchstoch._kernels.belief_nets.cuda.backend import TritonBackend
+from torchstoch._kernels.belief_nets.cuda.launching import Launcher
+from torchstoch._kernels.belief_nets.interface import Step, initial_state
 
 
 def launch_everything(rows, visible, hidden):

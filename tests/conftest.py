@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torchstoch import datasets
-from torchstoch._backends import select_backend
+from torchstoch._kernels.belief_nets import select_backend
 
 HAS_CUDA = torch.cuda.is_available()
 NEEDS_CUDA = pytest.mark.skipif(not HAS_CUDA, reason="there is no CUDA GPU")

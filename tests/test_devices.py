@@ -12,9 +12,9 @@ from torch._subclasses import FakeTensorMode
 
 import torchstoch
 from torchstoch import cli, optim
-from torchstoch._backends import select_backend
-from torchstoch._backends.interface import Step, initial_state
-from torchstoch._rows import Rows
+from torchstoch._data.rows import Rows
+from torchstoch._kernels.belief_nets import select_backend
+from torchstoch._kernels.belief_nets.interface import Step, initial_state
 from torchstoch.likelihood import log_likelihood, log_partition
 from torchstoch.nn import DBN, RBM, ContrastiveDivergence, SigmoidBeliefNet
 from torchstoch.training import fit

@@ -11,9 +11,11 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # A part may import the parts in earlier rows, and none in its own row.
 LEVELS = [
-    {"_checks", "_files", "_team"},
-    {"_archive", "_seeds", "_backends", "_array_files"},
-    {"_rows"},
+    {"_checks", "_processes", "_warn"},
+    {"_storage", "_seeds"},
+    {"_units"},
+    {"_kernels"},
+    {"_data"},
     {"optim", "mcmc"},
     {"nn", "linear"},
     {"serialization"},
@@ -53,5 +55,6 @@ def test_recipes_use_public_names_only(recipe):
 
 
 def test_the_optimizers_load_nothing_heavy():
-    code = "import sys, torchstoch.optim; print(*{'numba', 'matplotlib', 'torchvision'} & set(sys.modules))"
+    heavy = {"numba", "matplotlib", "pandas", "torchvision"}
+    code = f"import sys, torchstoch.optim; print(*{heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""

@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 
 import torchstoch
 from torchstoch import datasets, mcmc
-from torchstoch._backends import select_backend
+from torchstoch._kernels.belief_nets import select_backend
 from torchstoch.nn import DBN, RBM, SigmoidBeliefNet
 
 quick = settings(

@@ -5,9 +5,9 @@ import torch
 from enumeration import randomised
 from torch.nn.parallel import DistributedDataParallel
 
-from torchstoch._backends import select_backend
-from torchstoch._backends.interface import Step, initial_state
-from torchstoch._team import Team
+from torchstoch._kernels.belief_nets import select_backend
+from torchstoch._kernels.belief_nets.interface import Step, initial_state
+from torchstoch._processes import ProcessGroup
 from torchstoch.nn import DBN, RBM, ContrastiveDivergence, SigmoidBeliefNet
 from torchstoch.training import fit
 
@@ -24,13 +24,13 @@ def sorted_data():
     return rows[enumeration.codes(rows).argsort()]
 
 
-def one_step(backend, team, part):
+def one_step(backend, processes, part):
     """Weights so large that the chains are certain, which makes a step a function of its batch."""
     rbm = RBM(40, 35).requires_grad_(False)
     rbm.weight.copy_(randomised(RBM(40, 35)).weight.sign() / 4)
     rbm.visible_bias.copy_(200 * randomised(RBM(40, 35)).visible_bias.sign())
     engine = select_backend(backend, rbm.weight)
-    engine.team = team
+    engine.processes = processes
     learner = engine.machine_learner(state := initial_state(rbm.weight, rbm.hidden_bias, rbm.visible_bias))
     data = (torch.arange(12)[:, None] * torch.arange(40) % 7 < torch.arange(12)[:, None] / 2).float()[part]
     learner.learn(engine.draw(data), engine.draw(torch.zeros(3, 35)), 1, Step(0.1, 0.5, 0.5, 0.01, 0.1))
@@ -39,9 +39,9 @@ def one_step(backend, team, part):
 
 def train_in_every_way(rank, folder):
     torch.manual_seed(rank)
-    team, results = Team.join(torch.device("cpu")).weighted_by(3 + 6 * rank), {}
+    processes, results = ProcessGroup.join(torch.device("cpu")).weighted_by(3 + 6 * rank), {}
     for backend in BACKENDS:
-        results["step", backend] = one_step(backend, team, slice(3, None) if rank else slice(3))
+        results["step", backend] = one_step(backend, processes, slice(3, None) if rank else slice(3))
 
     data = sorted_data()
     for name, rows in {"whole": data, "uneven": data[3000:] if rank else data[:3000].to_sparse()}.items():

@@ -28,18 +28,19 @@ def _global_generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
 
 
-def stream_state(device: torch.device) -> list[Tensor]:
+def rng_state(device: torch.device) -> list[Tensor]:
     """Where the global generators of the CPU and of `device` stand."""
     return [generator.get_state() for generator in _global_generators(device)]
 
 
 @contextmanager
-def private_stream(start: int | list[Tensor], device: torch.device) -> Iterator[None]:
-    """Within this block those generators run from a seed or a `stream_state`, and afterwards they are as before.
+def private_rng(start: int | list[Tensor], device: torch.device) -> Iterator[None]:
+    """Within this block those generators run from a seed or a `rng_state`, and afterwards they are as before.
 
     It serves code that takes no generator, such as `torch.distributions` and dropout.
     """
-    generators, before = _global_generators(device), stream_state(device)
+    generators = _global_generators(device)
+    before = rng_state(device)
     try:
         for index, generator in enumerate(generators):
             if isinstance(start, int):

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ._files import PathLike, atomic_write
+from ._storage.files import PathLike, atomic_write
 
 __all__ = [
     "add_resume_flags",
@@ -78,7 +78,8 @@ def add_resume_flags(parser: argparse.ArgumentParser, resume: bool = True) -> No
 def check_earlier_run(arguments: argparse.Namespace, checkpoints: Sequence[str]) -> None:
     """Refuse to replace a `model.pt` or one of these checkpoints in `--out` unasked."""
     found = [name for name in ("model.pt", *checkpoints) if (arguments.out / name).exists()]
-    resumes, flags = getattr(arguments, "resume", False), "--resume or --overwrite" if checkpoints else "--overwrite"
+    resumes = getattr(arguments, "resume", False)
+    flags = "--resume or --overwrite" if checkpoints else "--overwrite"
     if found and not (resumes or arguments.overwrite):
         raise ValueError(f"{arguments.out} holds an earlier run; add {flags}, or choose another --out")
     if resumes and found and checkpoints[0] not in found:

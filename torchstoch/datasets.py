@@ -1,6 +1,5 @@
 """Data sets as tensors, with grey values in [0, 1]."""
 
-import warnings
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._array_files import read_array
-from ._files import PathLike
-from ._rows import as_tensor, check_probabilities
+from ._data.array_files import read_array
+from ._data.rows import as_tensor, check_probabilities
 from ._seeds import derive_generator, resolve_seed
+from ._storage.files import PathLike
+from ._warn import warn
 
 __all__ = ["binarize", "fashion_mnist", "kmnist", "mnist", "read"]
 
@@ -71,10 +71,9 @@ def read(path: PathLike) -> Tensor:
     examples = torch.from_numpy(np.ascontiguousarray(array))
     if stored_as == np.uint8 and (largest := int(examples.max())) > 1:
         if largest < _DARKEST_WHITE:
-            warnings.warn(
+            warn(
                 f"{path} holds bytes no larger than {largest}, and as 8-bit pixels they are nearly black; "
-                "if they are counts or have fewer bits, save them as floats in [0, 1]",
-                stacklevel=2,
+                "if they are counts or have fewer bits, save them as floats in [0, 1]"
             )
         examples /= 255
     check_probabilities(examples, str(path))

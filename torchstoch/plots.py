@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ._checks import check_count
-from ._files import PathLike, atomic_write
-from ._rows import as_tensor
+from ._data.rows import as_tensor
+from ._storage.files import PathLike, atomic_write
 
 __all__ = ["history", "images", "save"]
 

@@ -4,15 +4,14 @@ from typing import Any
 
 import torch
 
-from ._archive import read_archive, write_archive
-from ._files import PathLike
+from ._storage.archives import Format
+from ._storage.files import PathLike
 from .nn import DBN, RBM, SigmoidBeliefNet
 from .nn._belief_net import BeliefNet
 
 __all__ = ["load", "save"]
 
-_FORMAT = "torchstoch"
-_VERSION = 1
+_FORMAT = Format("torchstoch", "torchstoch.save")
 _KINDS: dict[str, Any] = {"RBM": RBM, "DBN": DBN, "SigmoidBeliefNet": SigmoidBeliefNet}
 
 
@@ -44,7 +43,8 @@ def describe(model: BeliefNet) -> dict[str, Any]:
 
 def _empty_model(description: dict[str, Any]) -> BeliefNet:
     # On the meta device, false sizes allocate nothing and the global random stream stays as it is.
-    kind, sizes = description["kind"], description["sizes"]
+    kind = description["kind"]
+    sizes = description["sizes"]
     return _KINDS[kind](*(sizes if kind == "RBM" else [sizes]), **description["options"], device="meta")
 
 
@@ -57,12 +57,12 @@ def write_file(path: PathLike, model: BeliefNet, training: dict[str, Any] | None
             f"this {type(model).__name__} differs from a plain {description['kind']} in {', '.join(sorted(extra))}, "
             "so the file could not be loaded; use torch.save(model.state_dict(), path)"
         )
-    write_archive(path, _FORMAT, _VERSION, description | {"parameters": parameters, "training": training})
+    _FORMAT.write(path, description | {"parameters": parameters, "training": training})
 
 
 def read_file(path: PathLike) -> tuple[BeliefNet, dict[str, Any] | None]:
     """The model, on the CPU, and the state of training if the file is a checkpoint."""
-    contents = read_archive(path, _FORMAT, _VERSION, "torchstoch.save")
+    contents = _FORMAT.read(path)
     try:
         model = _empty_model(contents)
         model.load_state_dict(contents["parameters"], assign=True)

@@ -1,6 +1,5 @@
 """An RBM for scikit-learn's pipelines and searches. It needs the extra `torchstoch[sklearn]`."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ._checks import check_count, check_number
-from ._rows import Rows
+from ._data.rows import Rows
+from ._warn import warn
 from .nn import RBM
 from .nn._rbm import INITIAL_WEIGHT_SD
 from .training import fit
@@ -63,19 +63,28 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         verbose: int = 0,
         random_state: Any = None,
     ) -> None:
-        self.n_components, self.learning_rate, self.batch_size = n_components, learning_rate, batch_size
-        self.n_iter, self.verbose, self.random_state = n_iter, verbose, random_state
+        self.n_components = n_components
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
+        self.n_iter = n_iter
+        self.verbose = verbose
+        self.random_state = random_state
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse, tags.transformer_tags.preserves_dtype = True, ["float64", "float32"]
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
     def fit(self, X: Any, y: Any = None) -> "BernoulliRBM":
-        X, batch_size = self._checked(X, reset=True), check_count("batch_size", self.batch_size)
+        X = self._checked(X, reset=True)
+        batch_size = check_count("batch_size", self.batch_size)
         lr = default_lr(batch_size) * check_number("learning_rate", self.learning_rate, above=0) / _USUAL_RATE
-        rbm, generator, epochs = self._new_rbm(), self._generator(), check_count("n_iter", self.n_iter)
-        seed, progress = generator.initial_seed(), bool(self.verbose)
+        rbm = self._new_rbm()
+        generator = self._generator()
+        epochs = check_count("n_iter", self.n_iter)
+        seed = generator.initial_seed()
+        progress = bool(self.verbose)
         fit(rbm, X, epochs=epochs, batch_size=batch_size, lr=lr, seed=seed, progress=progress, distributed=False)
         rows = Rows(X, rbm.n_visible)
         return self._keep(rbm, rbm.sample_hidden(rows.take(rows.spread(batch_size)), generator=generator), X.dtype)
@@ -84,9 +93,11 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         """One step of persistent contrastive divergence on all of `X`, as in scikit-learn."""
         rate = check_number("learning_rate", self.learning_rate, above=0)
         if not hasattr(self, "components_"):
-            X, rbm = self._checked(X, reset=True), self._new_rbm()
+            X = self._checked(X, reset=True)
+            rbm = self._new_rbm()
             self._keep(rbm, torch.zeros(check_count("batch_size", self.batch_size), rbm.n_hidden), X.dtype)
-        rbm, generator = self._rbm(), self._generator()
+        rbm = self._rbm()
+        generator = self._generator()
         data = torch.cat(list(self._chunks(X, rbm)))
         chains = rbm.sample_visible(torch.tensor(self.h_samples_), generator=generator)
         (rbm.free_energy(data).mean() - rbm.free_energy(chains).mean()).backward()
@@ -124,17 +135,21 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def gibbs(self, v: Any) -> Any:
         """The visible units after one sweep from each row, as bools."""
-        rbm, rows = self._rbm(), v if np.ndim(v) != 1 else np.reshape(v, (1, -1))
+        rbm = self._rbm()
+        rows = v if np.ndim(v) != 1 else np.reshape(v, (1, -1))
         ends = torch.cat([rbm.gibbs(each, generator=self._generator()) for each in self._chunks(rows, rbm)])
         return ends.bool().numpy().reshape(np.shape(v))
 
     @torch.no_grad()
     def score_samples(self, X: Any) -> Any:
         """Each row's pseudo-likelihood, over all its units, where scikit-learn estimates it from a random one."""
-        rbm, scores = self._rbm(), []
-        weights, size = rbm.weight.T.contiguous(), max(1, _CHUNK_ENTRIES // rbm.weight.numel())
+        rbm = self._rbm()
+        scores = []
+        weights = rbm.weight.T.contiguous()
+        size = max(1, _CHUNK_ENTRIES // rbm.weight.numel())
         for rows in (rows for chunk in self._chunks(X, rbm) for rows in chunk.split(size)):
-            against, signs = -torch.addmm(rbm.hidden_bias, rows, weights)[:, None], 1 - 2 * rows
+            against = -torch.addmm(rbm.hidden_bias, rows, weights)[:, None]
+            signs = 1 - 2 * rows
             flipped = logsigmoid(against.addcmul(signs[..., None], weights, value=-1)).sum(2)
             scores.append(logsigmoid(flipped - logsigmoid(against).sum(2) - signs * rbm.visible_bias).sum(1))
         return torch.cat(scores).numpy()
@@ -148,12 +163,12 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def _checked(self, X: Any, reset: bool) -> Any:
         X = validate_data(self, X, accept_sparse="csr", dtype=(np.float64, np.float32), reset=reset)
-        low, high = X.min(), X.max()
+        low = X.min()
+        high = X.max()
         if low < -_SLACK or high > 1 + _SLACK:
-            warnings.warn(
+            warn(
                 f"X runs from {low:.4g} to {high:.4g}, and was clipped to [0, 1]; "
-                "put a MinMaxScaler or a Binarizer first",
-                stacklevel=4,
+                "put a MinMaxScaler or a Binarizer first"
             )
         if low >= 0 and high <= 1:
             return X

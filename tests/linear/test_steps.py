@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from torchstoch import linear, optim
-from torchstoch._backends.cpu.factors import SIDE, descend_blocks, sort_into_blocks
+from torchstoch._kernels.linear.factors import SIDE, descend_blocks, sort_into_blocks
 from torchstoch._seeds import derive_seed
 
 L2 = 0.1

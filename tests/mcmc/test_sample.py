@@ -6,7 +6,7 @@ from torch._subclasses import FakeTensorMode
 from torch.distributions import Normal, constraints
 
 from torchstoch import mcmc
-from torchstoch._archive import Pace
+from torchstoch._storage.pace import Pace
 from torchstoch.mcmc._kernel import accept
 
 KERNELS = [

@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 import torchstoch
-from torchstoch._backends.interface import Step, initial_state
+from torchstoch._kernels.belief_nets.interface import Step, initial_state
 from torchstoch.likelihood import log_likelihood, log_partition
 from torchstoch.nn import DBN, RBM, ContrastiveDivergence
 from torchstoch.training import fit

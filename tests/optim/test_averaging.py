@@ -183,7 +183,7 @@ def test_the_fused_kernel_equals_pytorchs_operations_in_every_layout(momentum, s
 
 
 def test_the_kernel_runs_and_reads_no_memory_that_is_not_there(monkeypatch):
-    from torchstoch._backends.cpu import descent
+    from torchstoch._kernels.optim import descent
 
     launches, descend = [], descent.descend
     monkeypatch.setattr(descent, "descend", lambda tensors, *rest: launches.append(tensors) or descend(tensors, *rest))

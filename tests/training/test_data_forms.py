@@ -7,7 +7,7 @@ import torch
 from enumeration import randomised
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from torchstoch._rows import Rows
+from torchstoch._data.rows import Rows
 from torchstoch.nn import RBM
 from torchstoch.training import fit
 

@@ -10,7 +10,7 @@ from enumeration import MOST_STANDARD_ERRORS, array
 from scipy import stats
 from scipy.special import expit, logit
 
-from torchstoch._backends import select_backend
+from torchstoch._kernels.belief_nets import select_backend
 from torchstoch.training._chain import Chain
 from torchstoch.training._posterior import Weights
 

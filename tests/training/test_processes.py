@@ -13,7 +13,7 @@ from processes import on_two_processes
 from training_workers import BACKENDS, SETTINGS, one_step, sorted_data, teacher, train_in_every_way
 
 import torchstoch
-from torchstoch._team import Team
+from torchstoch._processes import ProcessGroup
 from torchstoch.nn import DBN
 from torchstoch.training import fit
 
@@ -35,7 +35,7 @@ def exact_likelihood(model):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_shared_step_equals_one_on_the_whole_batch(ranks, backend):
     torch.testing.assert_close(ranks[0]["step", backend], ranks[1]["step", backend], rtol=0, atol=0)
-    torch.testing.assert_close(ranks[0]["step", backend], one_step(backend, Team(), slice(None)))
+    torch.testing.assert_close(ranks[0]["step", backend], one_step(backend, ProcessGroup(), slice(None)))
 
 
 @pytest.fixture(scope="module")

@@ -74,7 +74,7 @@ def test_resuming_is_exact_and_the_checkpoint_is_a_model(backend, stop, tmp_path
             raise KeyboardInterrupt
         seen.append(record)
 
-    monkeypatch.setattr("torchstoch._archive.Pace.is_due", lambda _: True)
+    monkeypatch.setattr("torchstoch._storage.pace.Pace.is_due", lambda _: True)
     data, path = torch.rand(50, 7), tmp_path / "run.pt"
     with pytest.raises(KeyboardInterrupt):
         run(checkpoint=path, callback=interrupt)

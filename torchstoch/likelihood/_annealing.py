@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._backends.interface import Backend, States
+from .._kernels.belief_nets.interface import Backend, States
 from ..nn import RBM
 from ._estimate import log_mean_exp
 
@@ -21,8 +21,13 @@ class Annealer:
     """Chains between an RBM and a base model, whose visible units have only biases and hidden units nothing."""
 
     def __init__(self, rbm: RBM, base: Tensor, backend: Backend, chains: int, steps: int, progress: bool) -> None:
-        self.rbm, self.backend, self.chains, self.steps, self.progress = rbm, backend, chains, steps, progress
-        self.machine, self.units = rbm._machine(backend), rbm._units.frozen(backend.cast)
+        self.rbm = rbm
+        self.backend = backend
+        self.chains = chains
+        self.steps = steps
+        self.progress = progress
+        self.machine = rbm._machine(backend)
+        self.units = rbm._units.frozen(backend.cast)
         self.base = backend.cast(base)
         self.base_log_partition = float(self.units.log_normalizer(self.base.double()).sum()) + rbm.n_hidden * math.log(
             2
@@ -44,7 +49,8 @@ class Annealer:
 
     def scout(self) -> "Annealer":
         """A cheaper annealer, based in the deepest mode that chains find from starts unlike this one's base."""
-        backend, size = self.backend, len(self.base)
+        backend = self.backend
+        size = len(self.base)
         starts = torch.stack(
             [-self.base, *(torch.full_like(self.base, field) for field in (-_FAR_FIELD, 0, _FAR_FIELD))]
         )

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 from tqdm.auto import tqdm
 
-from .._backends.interface import Backend
 from .._checks import check_choice, check_count
-from .._rows import Rows
+from .._data.rows import Rows
+from .._kernels.belief_nets.interface import Backend
 from ..nn import SigmoidBeliefNet
 from ..nn._causes import annealing_path
 from ._estimate import Estimate, log_mean_exp
@@ -56,7 +56,8 @@ def _anneal(
     model: SigmoidBeliefNet, rows: Rows, picks: Tensor, backend: Backend, chains: int, steps: int, bar: tqdm
 ) -> Tensor:
     """The log-weights of chains that go from p(h) to p(h) p(v | h), by powers of the second factor."""
-    visible, causes = backend.repeat(rows.draw(backend, picks), chains), model._causes(backend)
+    visible = backend.repeat(rows.draw(backend, picks), chains)
+    causes = model._causes(backend)
     hidden = model._from_prior(backend, causes, len(visible))
     log_weights = torch.zeros(len(visible), dtype=torch.float64, device=backend.device)
     for beta, after in pairwise(annealing_path(steps)):
@@ -74,7 +75,8 @@ def _enumerate(model: SigmoidBeliefNet, rows: Rows) -> Tensor:
     def log_marginals(values: Tensor, logits: Tensor, log_priors: Tensor) -> Tensor:
         return (values @ logits.T + logsigmoid(-logits).sum(1) + log_priors).logsumexp(1)
 
-    logits, log_priors = model.top_bias.double()[None], torch.zeros(1, device=device)
+    logits = model.top_bias.double()[None]
+    log_priors = torch.zeros(1, device=device)
     for layer in reversed(model._layers()):
         states = every_state(layer.in_features)
         log_priors = log_marginals(states, logits, log_priors)

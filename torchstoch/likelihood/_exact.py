@@ -29,7 +29,8 @@ def exact_log_partition(rbm: RBM, progress: bool) -> float:
     low = min(units, max(1, _CHUNK_ENTRIES // len(summed_bias)).bit_length() - 1)
     positions = torch.arange(units, device=weight.device)
     table = (torch.arange(2**low, device=weight.device)[:, None] >> positions & 1).double()
-    low_fields, low_terms = table @ weight + summed_bias, table @ listed_bias
+    low_fields = table @ weight + summed_bias
+    low_terms = table @ listed_bias
     log_z = weight.new_tensor(-torch.inf)
     for code in tqdm(range(0, 2**units, 2**low), "exact log Z", delay=1, leave=False, disable=not progress):
         high = (code >> positions & 1).double()

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._backends.interface import Backend
 from .._checks import check_count, memory_advice
-from .._rows import Rows
+from .._data.rows import Rows
+from .._kernels.belief_nets.interface import Backend
 from ..nn import DBN, RBM, SigmoidBeliefNet
 from ._directed import directed_log_likelihood
 from ._estimate import Estimate, log_mean_exp
@@ -78,7 +78,8 @@ def _unnormalised_log_probs(
     model: RBM | DBN, rows: Rows, backend: Backend, samples: int, progress: bool
 ) -> tuple[Tensor, ...]:
     """For each row: the estimate of log (Z P(row)), its lower bound, and the variance of the estimate."""
-    machine, layers = top_of(model)._machine(backend), model._samplers(backend) if isinstance(model, DBN) else []
+    machine = top_of(model)._machine(backend)
+    layers = model._samplers(backend) if isinstance(model, DBN) else []
     samples = samples if layers else 1
 
     def log_weights(picks: Tensor, repeats: int) -> Tensor:

@@ -1,16 +1,16 @@
 """The log partition function, by whichever method suits the model."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends.interface import Backend, States
 from .._checks import check_choice, check_count, check_finite, memory_advice
-from .._rows import Rows
+from .._data.rows import Rows
+from .._kernels.belief_nets.interface import Backend, States
 from .._seeds import derive_generator, derive_seed, resolve_seed
+from .._warn import warn
 from ..nn import DBN, RBM, SigmoidBeliefNet
 from ..nn._belief_net import BeliefNet
 from ..serialization import describe
@@ -118,7 +118,8 @@ def estimate_log_partition(
     # A base that was fitted to the rows where reverse chains start would flatter them.
     shuffle = torch.randperm(0 if rows is None else len(rows), generator=derive_generator(seed, "examples"))
     starts = max(2, chains // REVERSE_CHAINS_PER_ROW) if method == "reverse" else 0
-    base, base_rows = rbm.visible_bias.detach(), shuffle[starts : starts + _BASE_ROWS]
+    base = rbm.visible_bias.detach()
+    base_rows = shuffle[starts : starts + _BASE_ROWS]
     if len(base_rows) >= _FEWEST_BASE_ROWS:
         base = rbm._units.frozen(backend.cast).fields_for(backend.to_tensor(lifted(base_rows), rbm.n_visible))
     annealer = Annealer(rbm, base, backend, chains, steps, progress)
@@ -134,16 +135,15 @@ def estimate_log_partition(
         if other > value + _MISSED_MODE / 2 + 3 * math.hypot(stderr, other_stderr):
             # The second run may or may not have seen the first one's mode, so that share is also uncertain.
             share = math.log1p(math.exp(value - other))
-            other, other_stderr = other + share, math.hypot(other_stderr, share)
-            warnings.warn(
+            other = other + share
+            other_stderr = math.hypot(other_stderr, share)
+            warn(
                 f"the model puts most of its mass in a mode far from where annealing began, so log Z is {other:.1f} "
-                f"and not {value:.1f}; look at model.sample(), and train with more weight_decay or gibbs_steps",
-                stacklevel=4,
+                f"and not {value:.1f}; look at model.sample(), and train with more weight_decay or gibbs_steps"
             )
-            value, stderr, method = other, other_stderr, "ais"
+            value = other
+            stderr = other_stderr
+            method = "ais"
     if stderr > _UNTRUSTED_STDERR:
-        warnings.warn(
-            f"log Z has a standard error of {stderr:.1f} nats and may be off by more; raise steps={steps}",
-            stacklevel=4,
-        )
+        warn(f"log Z has a standard error of {stderr:.1f} nats and may be off by more; raise steps={steps}")
     return Estimate(value, stderr, method)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.losses import SQUARED
+from .._kernels.linear.losses import SQUARED
+from .._processes import ProcessGroup
 from .._seeds import derive_seed
-from .._team import Team
 from ._epochs import Epochs
 from ._problem import Problem
 from ._solution import Record, Solution, as_module
@@ -22,10 +22,10 @@ _GPU_BATCH = 64
 
 @dataclass
 class _Objective:
-    """The whole team's objective, of weights whose last column is the bias over `bias_unit`."""
+    """The objective over all processes, of weights whose last column is the bias over `bias_unit`."""
 
     problem: Problem
-    team: Team
+    processes: ProcessGroup
     bias_unit: float
     last: tuple[Tensor, float, Tensor] | None = None
 
@@ -35,12 +35,14 @@ class _Objective:
     def __call__(self, point: Tensor) -> float:
         """Sets `point.grad`. L-BFGS asks again for the point where its last search ended, which costs nothing here."""
         if self.last is None or not torch.equal(point, self.last[0]):
-            problem, (weights, biases) = self.problem, self.split(point)
+            problem = self.problem
+            (weights, biases) = self.split(point)
             total, gradient = problem.sum_losses(weights, biases, gradient=True)
             if not math.isfinite(total):
                 problem.design.check_finite()
-            loss, gradient = gradient.new_tensor(total / problem.design.rows), gradient / problem.design.rows
-            self.team.average(loss, gradient)
+            loss = gradient.new_tensor(total / problem.design.rows)
+            gradient = gradient / problem.design.rows
+            self.processes.average(loss, gradient)
             gradient[:, :-1] += problem.l2 * weights  # Once, and not on each process.
             gradient[:, -1] *= self.bias_unit
             self.last = point.detach().clone(), float(loss) + problem.penalty(weights), gradient
@@ -52,12 +54,13 @@ def _adagrad_pass(problem: Problem, squared_length: float, seed: int) -> tuple[T
     """The weights, with the bias last, and the sums of their squared gradients."""
     weights, squares = problem.targets.new_zeros(2, problem.outputs, problem.design.columns + 1)
     size = float(problem.targets.std(correction=0)) if problem.loss == SQUARED else 1
-    step, bias_rate = _ADAGRAD_STEP * size / math.sqrt(squared_length), bias_rate_for(squared_length) * problem.bias
+    step = _ADAGRAD_STEP * size / math.sqrt(squared_length)
+    bias_rate = bias_rate_for(squared_length) * problem.bias
     if problem.loss == SQUARED and problem.bias:
         weights[:, -1] = problem.targets.mean(0)
     order = problem.design.shuffle(seed)
     if problem.is_compiled:
-        from .._backends.cpu.linear import adagrad
+        from .._kernels.linear.solvers import adagrad
 
         for piece in problem.design.pieces(order):
             adagrad(*piece, *problem.arguments, bias_rate, step, weights.numpy(), squares.numpy())
@@ -71,19 +74,19 @@ def _adagrad_pass(problem: Problem, squared_length: float, seed: int) -> tuple[T
     return weights, squares
 
 
-def fit_together(problem: Problem, team: Team, warm_start: bool, epochs: Epochs, seed: int) -> Solution:
-    """`team` is weighted by each shard's part of the objective."""
-    shapes = set(team.gather((problem.outputs, problem.design.columns)))
+def fit_together(problem: Problem, processes: ProcessGroup, warm_start: bool, epochs: Epochs, seed: int) -> Solution:
+    """`processes` are weighted by each shard's part of the objective."""
+    shapes = set(processes.gather((problem.outputs, problem.design.columns)))
     if len(shapes) > 1:
         raise ValueError(f"the processes' shards differ in their outputs and columns, {sorted(shapes)}")
     sample = sample_of(problem, derive_seed(seed, "sample"))
-    squared_length = team.mean(typical_squared_length(problem, sample))
+    squared_length = processes.mean(typical_squared_length(problem, sample))
     warn_if_unscaled(problem, sample)
-    objective = _Objective(problem, team, math.sqrt(bias_rate_for(squared_length)) * problem.bias)
+    objective = _Objective(problem, processes, math.sqrt(bias_rate_for(squared_length)) * problem.bias)
     point = problem.targets.new_zeros(problem.outputs, problem.design.columns + 1)
     if warm_start:
-        weights, squares = _adagrad_pass(problem, squared_length, derive_seed(seed, "order", team.rank))
-        team.add(weighted := weights * squares, squares)
+        weights, squares = _adagrad_pass(problem, squared_length, derive_seed(seed, "order", processes.rank))
+        processes.add(weighted := weights * squares, squares)
         point = (weighted / squares).nan_to_num(0)
         point[:, -1] /= objective.bias_unit or 1
 
@@ -105,5 +108,6 @@ def fit_together(problem: Problem, team: Team, warm_start: bool, epochs: Epochs,
             problem.classes,
         )
 
-    epochs.progress, epochs.team = epochs.progress and team.is_leader, team
+    epochs.progress = epochs.progress and processes.is_leader
+    epochs.processes = processes
     return epochs.run(history, iteration, solution)

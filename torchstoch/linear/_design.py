@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._checks import device_memory
-from .._rows import as_tensor, take_sparse_rows, to_csr
+from .._data.rows import as_tensor, take_sparse_rows, to_csr
 
 Order = NDArray[np.int64]
 
@@ -26,7 +26,9 @@ class Design:
             table = _from_scipy(data.tocsr()) if hasattr(data, "tocsr") else as_tensor(data, "X").detach()
         if table.ndim != 2 or 0 in table.shape:
             raise ValueError(f"X must have one example a row and at least one column, got shape {tuple(table.shape)}")
-        self.sparse, self.device, (self.rows, self.columns) = table.layout != torch.strided, table.device, table.shape
+        self.sparse = table.layout != torch.strided
+        self.device = table.device
+        (self.rows, self.columns) = table.shape
         is_wide = table.dtype in (torch.float64, torch.int32, torch.int64)
         self.dtype = torch.float64 if is_wide else torch.float32
         self.table = to_csr(table).to(self.dtype) if self.sparse else table
@@ -36,7 +38,8 @@ class Design:
 
     def _check_indices(self) -> int:
         """The compiled loops trust them."""
-        starts, columns = self.table.crow_indices(), self.table.col_indices()
+        starts = self.table.crow_indices()
+        columns = self.table.col_indices()
         low, high = map(int, columns.aminmax()) if len(columns) else (0, 0)
         fits = (
             len(starts) == self.rows + 1

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_count
-from .._rows import as_table, as_tensor
+from .._data.rows import as_table, as_tensor
 
 
 @dataclass
@@ -28,10 +28,13 @@ class Entries:
             raise ValueError(f"observed must be a matrix or (rows, columns, values), got shape {tuple(table.shape)}")
         elif table.layout == torch.strided:
             rows, columns = (~table.isnan()).nonzero(as_tuple=True)
-            values, shape = table[rows, columns], table.shape
+            values = table[rows, columns]
+            shape = table.shape
         else:  # Coalescing would add up two ratings of one entry.
             table = table.to_sparse_coo()
-            (rows, columns), values, shape = table._indices(), table._values(), table.shape
+            (rows, columns) = table._indices()
+            values = table._values()
+            shape = table.shape
         if values.ndim != 1 or not rows.shape == columns.shape == values.shape or not len(values):
             found = ", ".join(str(tuple(each.shape)) for each in (rows, columns, values))
             raise ValueError(f"observed needs rows, columns and values of one length, at least 1; got shapes {found}")

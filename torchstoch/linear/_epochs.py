@@ -2,7 +2,6 @@
 
 import copy
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -13,7 +12,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number
-from .._team import Team
+from .._processes import ProcessGroup
+from .._warn import warn
 from ._solution import Record, Solution
 
 Callback = Callable[[Solution], Any]
@@ -25,7 +25,7 @@ class Epochs:
     tol: float | None
     callback: Callback | None
     progress: bool
-    team: Team = field(default_factory=Team)
+    processes: ProcessGroup = field(default_factory=ProcessGroup)
 
     def __post_init__(self) -> None:
         if self.limit is not None:
@@ -40,7 +40,8 @@ class Epochs:
     ) -> Solution:
         """Extend `history`. `epoch` takes its number and returns its loss, or None if there is no more to do."""
         done, spent = (int(history[-1]["epoch"]), history[-1]["seconds"]) if history else (0, 0.0)
-        numbers, latest = count(done + 1) if self.limit is None else range(done + 1, done + self.limit + 1), None
+        numbers = count(done + 1) if self.limit is None else range(done + 1, done + self.limit + 1)
+        latest = None
         for number in tqdm(numbers, "epochs", total=self.limit, delay=1, leave=False, disable=not self.progress):
             started = time.perf_counter()
             if (loss := epoch(number)) is None:
@@ -54,10 +55,9 @@ class Epochs:
                 break
         else:
             if self.tol is not None:
-                warnings.warn(
+                warn(
                     f"the objective was still changing by more than tol={self.tol:g} after {self.limit} epochs; "
-                    "raise epochs or l2, or scale the columns of X",
-                    stacklevel=6,
+                    "raise epochs or l2, or scale the columns of X"
                 )
         return latest or solution()
 
@@ -66,7 +66,7 @@ class Epochs:
         # A copy, so that a solution that the callback keeps can be resumed from.
         answer = latest and self.callback and self.callback(copy.deepcopy(latest))
         answer = answer.tolist() if isinstance(answer, Tensor | np.generic) else answer
-        return any(self.team.gather(answer is True))
+        return any(self.processes.gather(answer is True))
 
     def _has_settled(self, history: list[Record]) -> bool:
         """One epoch alone may stand still by chance."""

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._seeds import derive_seed
+from .._warn import warn
 from ._epochs import Epochs
 from ._methods import SAGA, SGD, SVRG
 from ._problem import Problem
@@ -101,10 +101,9 @@ def _warn_if_worse(solution: Solution, problem: Problem, progress: Progress) -> 
     if solution.objective > 2 * progress.first_loss + 1e-9:
         sample = sample_of(problem, derive_seed(progress.seed, "sample"))
         if (reached := problem.objective(*progress.solver.answer(), sample)) > 2 * progress.first_loss + 1e-9:
-            warnings.warn(
+            warn(
                 f"the fit ended at an objective of about {reached:.3g}, worse than the {progress.first_loss:.3g} "
-                f"that it began at; lower lr={progress.solver.lr:.3g}, or run more epochs",
-                stacklevel=6,
+                f"that it began at; lower lr={progress.solver.lr:.3g}, or run more epochs"
             )
     return solution
 
@@ -112,7 +111,8 @@ def _warn_if_worse(solution: Solution, problem: Problem, progress: Progress) -> 
 def fit_table(
     problem: Problem, method: SGD | SAGA | SVRG, epochs: Epochs, seed: int, resume: Solution | None
 ) -> Solution:
-    progress, history = _begin(problem, method, seed, resume), [] if resume is None else copy.deepcopy(resume.history)
+    progress = _begin(problem, method, seed, resume)
+    history = [] if resume is None else copy.deepcopy(resume.history)
 
     def epoch(number: int) -> float:
         progress.solver.begin_epoch(problem)
@@ -132,10 +132,12 @@ def fit_stream(
 ) -> Solution:
     """`build` makes a problem from a batch and the classes so far."""
     waiting: list[Problem] = []
-    classes, rows = None if resume is None else resume.classes, 0
+    classes = None if resume is None else resume.classes
+    rows = 0
     for batch in batches:
         waiting.append(build(batch, classes))
-        classes, rows = waiting[0].classes, rows + waiting[-1].design.rows
+        classes = waiting[0].classes
+        rows = rows + waiting[-1].design.rows
         if rows >= _PILOT_ROWS or resume is not None or _shape(waiting[-1]) != _shape(waiting[0]):
             break
     if not waiting:
@@ -143,16 +145,19 @@ def fit_stream(
     pilot = Problem.joined([each for each in waiting if _shape(each) == _shape(waiting[0])])
     mean_weight = pilot.mean_weight() if resume is None else getattr(resume._state, "mean_weight", 1.0)
     problem = pilot.normalised(mean_weight)
-    progress, history = _begin(problem, method, seed, resume), [] if resume is None else copy.deepcopy(resume.history)
+    progress = _begin(problem, method, seed, resume)
+    history = [] if resume is None else copy.deepcopy(resume.history)
     progress.mean_weight = mean_weight
     problems = (each.normalised(mean_weight) for each in chain(waiting, (build(batch, classes) for batch in batches)))
 
     def epoch(_: int) -> float | None:
-        total, rows = 0.0, 0
+        total = 0.0
+        rows = 0
         for batch in islice(problems, 1 + int(_STREAM_GROWTH * progress.batches)):
             if (shape := _shape(batch)) != progress.identity["shape"]:
                 raise ValueError(f"batch {progress.batches} has {shape} outputs and columns, unlike the first")
-            progress.batches, rows = progress.batches + 1, rows + batch.design.rows
+            progress.batches = progress.batches + 1
+            rows = rows + batch.design.rows
             total += _checked(
                 progress.solver.visit(batch, np.arange(batch.design.rows)), batch, progress, may_be_large=True
             )

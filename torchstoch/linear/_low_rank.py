@@ -91,11 +91,15 @@ def low_rank(
         >>> round(low_rank(table, rank=2, l2=0, epochs=200, seed=0).model(9, 9).item())
         100
     """
-    entries, loop = Entries.read(observed, shape), Epochs(epochs, tol, callback, progress)
-    rank, l2, lr = check_count("rank", rank), check_number("l2", l2, at_least=0), check_number("lr", lr, above=0)
+    entries = Entries.read(observed, shape)
+    loop = Epochs(epochs, tol, callback, progress)
+    rank = check_count("rank", rank)
+    l2 = check_number("l2", l2, at_least=0)
+    lr = check_number("lr", lr, above=0)
     identity = {"shape": entries.shape, "rank": rank, "l2": l2, "bias": bias, "lr": lr, "device": entries.values.device}
     state = _start(entries, identity, resolve_seed(seed)) if resume is None else resumed(resume, identity)
-    history, model = [] if resume is None else copy.deepcopy(resume.history), state.model
+    history = [] if resume is None else copy.deepcopy(resume.history)
+    model = state.model
     entries = entries.standardised(state.mean, state.spread)
     descend = (_compiled if entries.values.is_cpu else _in_batches)(model, entries, l2, bias, state.seed)
 
@@ -120,7 +124,8 @@ def low_rank(
 
 
 def _start(entries: Entries, identity: dict[str, Any], seed: int) -> _Progress:
-    values, generator = entries.values, derive_generator(seed, "factors")
+    values = entries.values
+    generator = derive_generator(seed, "factors")
     model = LowRank(*entries.shape, identity["rank"], device=values.device, dtype=values.dtype).requires_grad_(False)
     for factors, counts in zip((model.row_factors, model.column_factors), entries.counts, strict=True):
         factors.copy_(_INITIAL_SD * torch.randn(factors.shape, generator=generator, device="cpu")).mul_(
@@ -143,16 +148,15 @@ def _squared_uses(model: LowRank, entries: Entries) -> float:
 
 def _compiled(model: LowRank, entries: Entries, l2: float, bias: bool, seed: int) -> Any:
     """A function that makes an epoch at a step size, in an order from a seed, and returns its squared errors' sum."""
-    from .._backends.cpu.factors import SIDE, descend_blocks, sort_into_blocks
+    from .._kernels.linear.factors import SIDE, descend_blocks, sort_into_blocks
 
     arrays = (each.contiguous().numpy() for each in (entries.rows, entries.columns, entries.values))
-    blocked, state = (
-        sort_into_blocks(*arrays, derive_seed(seed, "blocks") % 2**32),
-        [each.numpy() for each in model.parameters()],
-    )
+    blocked = sort_into_blocks(*arrays, derive_seed(seed, "blocks") % 2**32)
+    state = [each.numpy() for each in model.parameters()]
 
     def descend(step: float, order_seed: int) -> float:
-        errors, settings = np.zeros(SIDE * SIDE), np.array([step, 1 - step * l2, step * bias], state[0].dtype)
+        errors = np.zeros(SIDE * SIDE)
+        settings = np.array([step, 1 - step * l2, step * bias], state[0].dtype)
         random = np.random.default_rng(order_seed)
         columns = random.permutation(SIDE)
         for shift in random.permutation(SIDE):
@@ -164,10 +168,8 @@ def _compiled(model: LowRank, entries: Entries, l2: float, bias: bool, seed: int
 
 def _in_batches(model: LowRank, entries: Entries, l2: float, bias: bool, seed: int) -> Any:
     """`_compiled`, for a GPU. A row that a batch holds many times takes a bounded step, not their sum."""
-    sides, device = (
-        ((model.row_factors, model.row_bias), (model.column_factors, model.column_bias)),
-        entries.values.device,
-    )
+    sides = ((model.row_factors, model.row_bias), (model.column_factors, model.column_bias))
+    device = entries.values.device
     size = min(_GPU_BATCH, len(entries.values) // 100 + 1)
 
     def descend(step: float, order_seed: int) -> float:
@@ -179,10 +181,8 @@ def _in_batches(model: LowRank, entries: Entries, l2: float, bias: bool, seed: i
             len(entries.values), generator=torch.Generator(device).manual_seed(order_seed), device=device
         ).split(size):
             indices = entries.rows[batch], entries.columns[batch]
-            errors, used = (
-                entries.values[batch] - model(*indices),
-                [factors[at] for (factors, _), at in zip(sides, indices, strict=True)],
-            )
+            errors = entries.values[batch] - model(*indices)
+            used = [factors[at] for (factors, _), at in zip(sides, indices, strict=True)]
             for (factors, biases), at, rate, own, other in zip(sides, indices, rates, used, used[::-1], strict=True):
                 factors.index_add_(0, at, rate[at, None] * (errors[:, None] * other - l2 * own))
                 biases.index_add_(0, at, rate[at] * (bias * errors - l2 * biases[at]))

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._backends.losses import HINGE, LOGISTIC, SQUARED
 from .._checks import check_choice, check_number, memory_advice
+from .._kernels.linear.losses import HINGE, LOGISTIC, SQUARED
+from .._processes import ProcessGroup
 from .._seeds import resolve_seed
-from .._team import Team
 from ._allreduce import fit_together
 from ._design import Design
 from ._epochs import Callback, Epochs
@@ -20,7 +20,8 @@ from ._solution import Solution
 
 _METHODS: dict[str, Method] = {"sgd": SGD(), "saga": SAGA(), "svrg": SVRG(), "allreduce": AllReduce()}
 _SGD_EPOCHS = 10
-_MOST_EPOCHS, _TOL = 1000, 1e-6
+_MOST_EPOCHS = 1000
+_TOL = 1e-6
 
 
 def svm(
@@ -142,7 +143,8 @@ def _fit(
     seed: int | None,
 ) -> Solution:
     is_stream = isinstance(X, Iterator | DataLoader | IterableDataset)
-    l2, method = check_number("l2", l2, at_least=0), _choose_method(method, loss, is_stream)
+    l2 = check_number("l2", l2, at_least=0)
+    method = _choose_method(method, loss, is_stream)
     seed = resolve_seed(seed if resume is None else 0)  # A resumed fit has its own.
     classes = getattr(resume, "classes", None) if classes is None else find_classes(classes)
     if is_stream:
@@ -158,7 +160,8 @@ def _fit(
             return Problem.build(batch[0], batch[1], weights, classes if known is None else known, loss, l2, bias)
 
         assert isinstance(method, SGD)
-        passes, epochs.limit = epochs.limit or 1, None
+        passes = epochs.limit or 1
+        epochs.limit = None
         if passes > 1 and isinstance(X, Iterator):
             raise ValueError(
                 f"epochs={passes} needs several passes, and the iterator X has only one; pass a DataLoader, "
@@ -169,7 +172,8 @@ def _fit(
     if epochs.limit is None and epochs.tol is None and isinstance(method, SGD):
         epochs.limit = _SGD_EPOCHS
     elif epochs.limit is None:
-        epochs.limit, epochs.tol = _MOST_EPOCHS, epochs.tol or _TOL
+        epochs.limit = _MOST_EPOCHS
+        epochs.tol = epochs.tol or _TOL
     if not isinstance(method, AllReduce):
         return fit_table(
             Problem.build(X, y, sample_weight, classes, loss, l2, bias).normalised(), method, epochs, seed, resume
@@ -177,9 +181,9 @@ def _fit(
 
     if resume is not None:
         raise ValueError("resume does not apply to method='allreduce', which runs to its tolerance; lower tol")
-    team = Team.join(Design(X).device)
+    processes = ProcessGroup.join(Design(X).device)
     if loss != SQUARED and classes is None:  # One shard may lack a class.
-        classes = find_classes(np.concatenate(team.gather(find_classes(y, fewest=1))))
+        classes = find_classes(np.concatenate(processes.gather(find_classes(y, fewest=1))))
     problem = Problem.build(X, y, sample_weight, classes, loss, l2, bias)
     problem, mass = problem.normalised(), problem.mean_weight() * problem.design.rows
-    return fit_together(problem, team.weighted_by(mass), method.warm_start, epochs, seed)
+    return fit_together(problem, processes.weighted_by(mass), method.warm_start, epochs, seed)

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._backends.losses import SQUARED, differentiate
-from .._rows import as_tensor
+from .._data.rows import as_tensor
+from .._kernels.linear.losses import SQUARED, differentiate
 from ._design import Design, Order
 
 _MOST_PARTIAL_ENTRIES = 2**22
@@ -101,9 +101,11 @@ class Problem:
         order: Order | None = None,
     ) -> tuple[float, Tensor]:
         """The sum of the losses and, if asked, of their gradients, with the bias last. `slopes` receives theirs."""
-        design, width = self.design, self.design.columns + 1
+        design = self.design
+        width = self.design.columns + 1
         if not self.is_compiled:
-            total, sums = biases.new_zeros(()), biases.new_zeros(self.outputs, width)
+            total = biases.new_zeros(())
+            sums = biases.new_zeros(self.outputs, width)
             for rows in design.chunks() if order is None else torch.from_numpy(order).to(design.device).split(256):
                 loss, own = self.slopes(features := design.take(rows), rows, weights, biases)
                 total += loss
@@ -113,11 +115,12 @@ class Problem:
                     slopes[rows] = own
             return float(total), sums
 
-        from .._backends.cpu.linear import evaluate
+        from .._kernels.linear.solvers import evaluate
 
         # The blocks do not depend on the threads, so neither does the rounding.
         blocks = min(max(_MOST_PARTIAL_ENTRIES // (self.outputs * width), 2), 16)
-        losses, partial = np.zeros(blocks), np.zeros((blocks * self.outputs * gradient, width))
+        losses = np.zeros(blocks)
+        partial = np.zeros((blocks * self.outputs * gradient, width))
         model = weights.contiguous().numpy(), biases.numpy()
         for piece in design.pieces(np.arange(design.rows) if order is None else order):
             evaluate(
@@ -139,7 +142,7 @@ class Problem:
             chunks = torch.from_numpy(order).to(self.design.device).split(len(self.design.chunks()[0]))
             return torch.cat([self.design.take(rows).double().square().sum(1) for rows in chunks])
 
-        from .._backends.cpu.linear import squared_lengths
+        from .._kernels.linear.solvers import squared_lengths
 
         lengths = []
         for table, rows, _ in self.design.pieces(order):

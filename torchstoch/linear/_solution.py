@@ -35,7 +35,8 @@ class Solution:
         """Labels or values: a tensor if `X` is one and the labels are numbers, and otherwise a NumPy array."""
         if not isinstance(self.model, nn.Linear):
             raise ValueError("predict is for linear models; call solution.model(rows, columns)")
-        design, weight = Design(X), self.model.weight
+        design = Design(X)
+        weight = self.model.weight
         if design.columns != weight.shape[1]:
             raise ValueError(f"X has {design.columns} columns, but the model was fitted to {weight.shape[1]}")
         weight = weight.to(design.device, design.dtype).T

@@ -1,6 +1,6 @@
 """The state of SGD, SAGA and SVRG between passes, and a pass of each: compiled on a CPU, in batches elsewhere.
 
-The layout of the state is described in `_backends/cpu/linear.py`. The batched form leaves the scales at rest.
+The layout of the state is described in `_kernels/linear/solvers.py`. The batched form leaves the scales at rest.
 """
 
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._backends.losses import LOGISTIC
+from .._kernels.linear.losses import LOGISTIC
 from ._design import Order
 from ._methods import SAGA, SGD, SVRG
 from ._problem import Problem
@@ -25,7 +25,9 @@ class Solver(ABC):
     """`bias_rate` multiplies the step of the biases."""
 
     def __init__(self, problem: Problem, lr: float, batch_size: int, bias_rate: float, dtype: torch.dtype) -> None:
-        self.lr, self.batch_size, self.bias_rate = float(lr), batch_size, float(bias_rate * problem.bias)
+        self.lr = float(lr)
+        self.batch_size = batch_size
+        self.bias_rate = float(bias_rate * problem.bias)
         self.vectors = problem.targets.new_zeros(2 * problem.outputs, problem.design.columns, dtype=dtype)
         self.biases = problem.targets.new_zeros(2 * problem.outputs)
         if problem.bias and problem.classes is None:  # Targets far from 0 would take long to reach.
@@ -56,11 +58,15 @@ class SgdSolver(Solver):
     def __init__(self, problem: Problem, method: SGD, bias_rate: float) -> None:
         assert method.lr is not None
         super().__init__(problem, method.lr, method.batch_size or 1, bias_rate, problem.design.dtype)
-        self.method, self.scales, self.count, self.mass = method, np.array([1.0, 1.0, 0.0, 0.0]), 0, 0.0
+        self.method = method
+        self.scales = np.array([1.0, 1.0, 0.0, 0.0])
+        self.count = 0
+        self.mass = 0.0
 
     def _schedule(self, steps: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The size of each of the next steps, and the share of the average that its iterate takes."""
-        method, counts = self.method, np.arange(self.count + 1.0, self.count + steps + 1)
+        method = self.method
+        counts = np.arange(self.count + 1.0, self.count + steps + 1)
         if method.weight is not None:
             weights = np.broadcast_to(np.asarray(method.weight(counts), np.float64), counts.shape)
             if not (np.isfinite(weights).all() and weights.min() >= 0):
@@ -68,14 +74,16 @@ class SgdSolver(Solver):
                     f"weight must be finite and at least 0, but runs from {weights.min()} to {weights.max()}"
                 )
             masses = self.mass + weights.cumsum()
-            blends, self.mass = weights / np.where(masses > 0, masses, 1), masses[-1]
+            blends = weights / np.where(masses > 0, masses, 1)
+            self.mass = masses[-1]
         elif method.decay is not None:
             blends = np.where(counts > 1, (1 - method.decay) / (1 - method.decay**counts), 1)
         elif method.eta is not None:
             blends = (counts > method.start) * method.eta / (np.maximum(counts - method.start, 1) - 1 + method.eta)
         else:
             blends = np.zeros(steps)
-        self.count, self.mass = self.count + steps, self.mass or float(blends.any())
+        self.count = self.count + steps
+        self.mass = self.mass or float(blends.any())
         return self.lr / (counts + (method.offset or 0)) ** (0.5 if method.power is None else method.power), blends
 
     def visit(self, problem: Problem, order: Order) -> float:
@@ -87,13 +95,16 @@ class SgdSolver(Solver):
 
     def _visit_compiled(self, problem: Problem, piece: tuple[Any, Order, Order]) -> float:
         """Outputs that nothing ties together are shared among threads, which read the same rows at about one time."""
-        from .._backends.cpu.linear import sgd
+        from .._kernels.linear.solvers import sgd
 
-        outputs, rows, project = problem.outputs, len(piece[1]), bool(self.method.project)
+        outputs = problem.outputs
+        rows = len(piece[1])
+        project = bool(self.method.project)
         is_shared = not project and problem.loss != LOGISTIC and rows >= _LEAST_SHARED_ROWS
         parts = min(torch.get_num_threads(), outputs) if is_shared else 1
         bounds = [outputs * part // parts for part in range(parts + 1)]
-        schedule, before = self._schedule(-(-rows // self.batch_size)), self.scales
+        schedule = self._schedule(-(-rows // self.batch_size))
+        before = self.scales
 
         def move(first: int, last: int) -> float:
             biases, scales = self.biases.numpy().copy(), before.copy()  # Threads would fight over their cache line.
@@ -108,11 +119,9 @@ class SgdSolver(Solver):
             return sum(pool.map(move, bounds, bounds[1:]))
 
     def _visit_in_batches(self, problem: Problem, order: Order) -> float:
-        (weights, average), (biases, average_biases), total = (
-            self.vectors.chunk(2),
-            self.biases.chunk(2),
-            self.biases.new_zeros(()),
-        )
+        (weights, average) = self.vectors.chunk(2)
+        (biases, average_biases) = self.biases.chunk(2)
+        total = self.biases.new_zeros(())
         steps, blends = (values.tolist() for values in self._schedule(-(-len(order) // self.batch_size)))
         for (rows, features, loss, slopes), step, blend in zip(
             self._batches(problem, order), steps, blends, strict=True
@@ -132,7 +141,8 @@ class SgdSolver(Solver):
         return float(total)
 
     def answer(self) -> tuple[Tensor, Tensor]:
-        (own, other), (scale, kept, mixed, _) = self.vectors.chunk(2), self.scales.tolist()
+        (own, other) = self.vectors.chunk(2)
+        (scale, kept, mixed, _) = self.scales.tolist()
         return kept * other + mixed * own if self.mass else scale * own, self.biases.chunk(2)[bool(self.mass)].clone()
 
 
@@ -142,21 +152,24 @@ class CorrectedSolver(Solver):
     def __init__(self, problem: Problem, method: SAGA | SVRG, bias_rate: float) -> None:
         assert method.lr is not None
         super().__init__(problem, method.lr, method.batch_size or 1, bias_rate, torch.float64)
-        self.remembers, self.scales = isinstance(method, SAGA), np.array([1.0, 0.0])
+        self.remembers = isinstance(method, SAGA)
+        self.scales = np.array([1.0, 0.0])
         self.old_slopes = problem.targets.new_zeros(problem.design.rows, problem.outputs)
 
     def begin_epoch(self, problem: Problem) -> None:
         weights, biases = self.answer()
-        self.vectors[: len(weights)], self.scales[:] = weights, (1, 0)
+        self.vectors[: len(weights)] = weights
+        self.scales[:] = (1, 0)
         if not self.remembers:
             mean = problem.sum_losses(weights, biases, True, self.old_slopes)[1] / problem.design.rows
-            self.vectors[len(weights) :], self.biases[len(weights) :] = mean[:, :-1], mean[:, -1]
+            self.vectors[len(weights) :] = mean[:, :-1]
+            self.biases[len(weights) :] = mean[:, -1]
 
     def visit(self, problem: Problem, order: Order) -> float:
         if not problem.is_compiled:
             return self._visit_in_batches(problem, order)
 
-        from .._backends.cpu.linear import corrected_sgd
+        from .._kernels.linear.solvers import corrected_sgd
 
         arguments = (
             *self._arguments(problem, self.biases.numpy(), self.scales),
@@ -167,11 +180,9 @@ class CorrectedSolver(Solver):
         return sum(corrected_sgd(*piece, *arguments) for piece in problem.design.pieces(order, self.batch_size))
 
     def _visit_in_batches(self, problem: Problem, order: Order) -> float:
-        (weights, mean), (biases, mean_biases), total = (
-            self.vectors.chunk(2),
-            self.biases.chunk(2),
-            self.biases.new_zeros(()),
-        )
+        (weights, mean) = self.vectors.chunk(2)
+        (biases, mean_biases) = self.biases.chunk(2)
+        total = self.biases.new_zeros(())
         for rows, features, loss, slopes in self._batches(problem, order):
             surprises = slopes - self.old_slopes[rows]
             change = surprises.T.to(features.dtype) @ features
@@ -185,5 +196,6 @@ class CorrectedSolver(Solver):
         return float(total)
 
     def answer(self) -> tuple[Tensor, Tensor]:
-        (own, mean), (scale, drift) = self.vectors.chunk(2), self.scales.tolist()
+        (own, mean) = self.vectors.chunk(2)
+        (scale, drift) = self.scales.tolist()
         return scale * own + drift * mean, self.biases.chunk(2)[0].clone()

@@ -1,14 +1,14 @@
 """Step sizes that suit the data, and a warning when no single one can."""
 
 import math
-import warnings
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import torch
 
-from .._backends.losses import LOGISTIC, SQUARED
+from .._kernels.linear.losses import LOGISTIC, SQUARED
+from .._warn import warn
 from ._design import Order
 from ._methods import SAGA, SGD, SVRG
 from ._problem import Problem
@@ -36,7 +36,9 @@ def bias_rate_for(squared_length: float) -> float:
 
 def make_solver(problem: Problem, method: SGD | SAGA | SVRG, seed: int) -> Solver:
     batch_size = method.batch_size or (1 if problem.is_compiled else min(_GPU_BATCH, problem.design.rows // 100 + 1))
-    method, sample, bias_rate = replace(method, batch_size=batch_size), sample_of(problem, seed), 1.0
+    method = replace(method, batch_size=batch_size)
+    sample = sample_of(problem, seed)
+    bias_rate = 1.0
     if method.lr is None:
         bias_rate = bias_rate_for(typical := typical_squared_length(problem, sample))
         if isinstance(method, SGD):
@@ -72,7 +74,8 @@ def _constant_step(problem: Problem, sample: Order, bias_rate: float, batch_size
 
 def _with_schedule(problem: Problem, method: SGD, sample: Order, typical: float) -> SGD:
     """Search by factors of 2 for the first step that does best on the sample, and let it decay from there."""
-    batch_size, bias_rate = method.batch_size or 1, bias_rate_for(typical)
+    batch_size = method.batch_size or 1
+    bias_rate = bias_rate_for(typical)
     horizon = max(len(sample) / batch_size, 10)
     offset = horizon if method.offset is None else method.offset
     trial_order = np.resize(sample, max(len(sample), 10 * batch_size))
@@ -109,14 +112,19 @@ def warn_if_unscaled(problem: Problem, sample: Order) -> None:
     design = problem.design
     if design.sparse:
         count = min(len(design.table.values()), 10**5)
-        columns, values = design.table.col_indices()[:count].long(), design.table.values()[:count].double()
-        squares, counts = columns.bincount(values.square(), design.columns), columns.bincount(minlength=design.columns)
-        sizes, is_offset = (squares / counts)[squares > 0].sqrt(), False
+        columns = design.table.col_indices()[:count].long()
+        values = design.table.values()[:count].double()
+        squares = columns.bincount(values.square(), design.columns)
+        counts = columns.bincount(minlength=design.columns)
+        sizes = (squares / counts)[squares > 0].sqrt()
+        is_offset = False
         common = sizes[:0]  # In text, the commonest words are meant to be small.
     else:
         rows = design.take(torch.from_numpy(sample[: max(10, 2**18 // design.columns)]).to(design.device)).double()
-        squares, means = rows.square().mean(0), rows.mean(0)
-        variances, sizes = squares - means**2, (squares / (rows != 0).double().mean(0))[squares > 0].sqrt()
+        squares = rows.square().mean(0)
+        means = rows.mean(0)
+        variances = squares - means**2
+        sizes = (squares / (rows != 0).double().mean(0))[squares > 0].sqrt()
         common = sizes[(rows != 0).double().mean(0)[squares > 0] >= 0.2] if len(rows) >= 10 else sizes[:0]
         is_offset = len(rows) >= 10 and bool(((variances > 1e-12 * squares) & (means**2 > 100 * variances)).any())
     # A rare column may be small by chance, so those count only if a quarter of all are as small.
@@ -125,8 +133,7 @@ def warn_if_unscaled(problem: Problem, sample: Order) -> None:
         problem_found = (
             "has a column whose mean dwarfs its spread" if is_offset else "has columns of very different sizes"
         )
-        warnings.warn(
+        warn(
             f"X {problem_found}, so no one step size suits it and the model may be far from the best; scale the "
-            "columns, for example with scikit-learn's StandardScaler, or MaxAbsScaler if X is sparse",
-            stacklevel=6,
+            "columns, for example with scikit-learn's StandardScaler, or MaxAbsScaler if X is sparse"
         )

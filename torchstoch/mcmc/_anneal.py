@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._checks import check_choice, check_count, check_number, memory_advice
-from .._seeds import private_stream, resolve_seed
+from .._seeds import private_rng, resolve_seed
 from ._flip import SingleFlip, default_kernel, quadratic_of
 from ._kernel import Kernel, State, check_kernel
 from ._positions import Position, apply, checked_copy, choose, first, parts
@@ -76,7 +76,7 @@ def anneal(
     kernel = default_kernel(log_prob, initial) if kernel is None else check_kernel(kernel)
     device = first(checked_copy(initial)).device
     with (
-        private_stream(resolve_seed(seed), device),
+        private_rng(resolve_seed(seed), device),
         tqdm(desc="annealing", total=steps, delay=1, leave=False, disable=not progress) as bar,
     ):
         # A warm-up that outlasts the run keeps the kernel tuning at its full rate.
@@ -92,7 +92,7 @@ def anneal(
         if model is not None:
             points = _quench(model, points)
             values = model(points)
-    warn_of_faults(state.target.faults, stacklevel=5)
+    warn_of_faults(state.target.faults)
     winner = int(values.argmax())
     return Annealed(apply(lambda each: each[winner], points), float(values[winner]), points, values, schedule, history)
 
@@ -126,13 +126,16 @@ def _schedule(temperatures: Any, steps: int, cooling: str) -> Tensor:
 
 
 def _cool(kernel: Kernel, state: State, schedule: Tensor, bar: Any) -> tuple[Position, Tensor, Tensor]:
-    points, values, history = state.position, state.log_prob, state.log_prob.new_empty(len(schedule))
+    points = state.position
+    values = state.log_prob
+    history = state.log_prob.new_empty(len(schedule))
     for index, temperature in enumerate(schedule.tolist()):
         # A cached gradient is of the last temperature.
         state, _ = kernel.step(
             replace(state, beta=1 / temperature, cache={} if "gradient" in state.cache else state.cache)
         )
-        points, values = choose(state.log_prob > values, state.position, points), values.maximum(state.log_prob)
+        points = choose(state.log_prob > values, state.position, points)
+        values = values.maximum(state.log_prob)
         history[index] = state.log_prob.mean()
         bar.update()
     return points, values, history
@@ -140,7 +143,8 @@ def _cool(kernel: Kernel, state: State, schedule: Tensor, bar: Any) -> tuple[Pos
 
 def _cool_compiled(model: Quadratic, state: State, schedule: Tensor, bar: Any) -> tuple[Tensor, Tensor]:
     spins = model._to_spins(state.position)
-    best, history = spins.clone(), []
+    best = spins.clone()
+    history = []
     for piece in schedule.split(max(1, _FLIPS_BETWEEN_UPDATES // spins.numel())):
         history.append(model._couplings.cool(spins, best, piece))
         bar.update(len(piece))

@@ -33,7 +33,8 @@ class SingleFlip(Kernel):
     def step(self, state: State) -> tuple[State, Info]:
         if (model := quadratic_of(state)) is not None:
             spins = model._couplings.sweep(model._to_spins(state.position), state.beta)
-            position, log_prob = model._from_spins(spins, state.position), model._couplings.values(spins)
+            position = model._from_spins(spins, state.position)
+            log_prob = model._couplings.values(spins)
             chances = torch.ones_like(log_prob)
         else:
             bits = per_chain(state.position)
@@ -41,7 +42,8 @@ class SingleFlip(Kernel):
             position = bits.scatter(1, picks, (bits.gather(1, picks) == 0).to(bits.dtype)).view(state.position.shape)
             log_prob = state.target(position, state.position)
             moves, chances = accept(torch.nn.functional.logsigmoid(state.beta * (log_prob - state.log_prob)))
-            position, log_prob = choose(moves, position, state.position), log_prob.where(moves, state.log_prob)
+            position = choose(moves, position, state.position)
+            log_prob = log_prob.where(moves, state.log_prob)
         return replace(state, position=position, log_prob=log_prob, step=state.step + 1), Info(chances)
 
 

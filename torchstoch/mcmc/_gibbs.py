@@ -48,7 +48,8 @@ class Gibbs(Kernel):
             raise ValueError(
                 "blocks holds a ParallelTempering, whose hot copies need every block; wrap the whole Gibbs"
             )
-        self.blocks, self.order = pairs, order
+        self.blocks = pairs
+        self.order = order
         self._takes_beta = [callable(update) and _requires_beta(update) for _, update in pairs]
 
     def __repr__(self) -> str:
@@ -66,12 +67,15 @@ class Gibbs(Kernel):
 
     @torch.no_grad()
     def step(self, state: State) -> tuple[State, Info]:
-        tunings, infos, count = list(state.tuning["blocks"]), [], len(self.blocks)
+        tunings = list(state.tuning["blocks"])
+        infos = []
+        count = len(self.blocks)
         drawn = None  # The position after draws from conditionals, whose density is not yet known.
         for index in torch.randperm(count, device="cpu").tolist() if self.order == "random" else range(count):
             key, update = self.blocks[index]
             if isinstance(update, Kernel):
-                state, drawn = _settled(state, drawn), None
+                state = _settled(state, drawn)
+                drawn = None
                 block, info = update.step(_block_state(state, key, tunings[index]))
                 state = replace(state, position=_put(state.position, key, block.position), log_prob=block.log_prob)
                 tunings[index] = block.tuning
@@ -80,7 +84,8 @@ class Gibbs(Kernel):
                 options = {"beta": state.beta} if self._takes_beta[index] else {}
                 drawn = _redraw(state, state.position if drawn is None else drawn, key, partial(update, **options))
             else:
-                state, drawn = _settled(state, drawn), None
+                state = _settled(state, drawn)
+                drawn = None
                 proposal = _redraw(state, state.position, key, update)
                 log_prob = state.target(proposal, state.position)
                 # The proposal's density is the target's own, so the Hastings term takes 1 off beta.
@@ -146,7 +151,9 @@ class _BlockTarget(Target):
     """The density as a function of one block. In a tensor, the whole's constraint acts only by rejection."""
 
     def __init__(self, whole: Target, position: Position, key: Any) -> None:
-        self.whole, self.position, self.key = whole, position, key
+        self.whole = whole
+        self.position = position
+        self.key = key
         names = {name: name for name in key} if isinstance(key, tuple) else {key: "x"} if isinstance(key, str) else {}
         self.constraints = {names[name]: each for name, each in whole.constraints.items() if name in names}
 
@@ -171,6 +178,7 @@ def _check_cover(keys: list[Any], position: Position) -> None:
         for each in (everything[key] if isinstance(key, slice) else key if isinstance(key, tuple) else [key])
     ]
     if set(members) != set(everything):
-        unknown, missing = [each for each in members if each not in everything], sorted(set(everything) - set(members))
+        unknown = [each for each in members if each not in everything]
+        missing = sorted(set(everything) - set(members))
         problem = f"the state has no {unknown[:5]}" if unknown else f"{missing[:5]} would never move"
         raise ValueError(f"blocks must cover the state and no more, but {problem}")

@@ -37,7 +37,8 @@ class MetropolisHastings(Kernel):
         there = choose(log_prob > -torch.inf, there, here)  # The proposal need not be defined where the density is 0.
         hastings = _log_density(self._distributions(there), here) - _log_density(forward, there)
         moves, chances = accept(state.beta * (log_prob - state.log_prob) + hastings)
-        position, log_prob = choose(moves, there, here), log_prob.where(moves, state.log_prob)
+        position = choose(moves, there, here)
+        log_prob = log_prob.where(moves, state.log_prob)
         return replace(state, position=position, log_prob=log_prob, step=state.step + 1), Info(chances)
 
     def _distributions(self, position: Position) -> Any:
@@ -71,7 +72,8 @@ def _log_density(laws: Any, position: Position) -> Tensor:
     """A move whose reverse lies outside the proposal's support has density 0, where `log_prob` would raise."""
     total = torch.zeros(len(first(position)), device=first(position).device)
     for name, value in parts(position).items():
-        law, value = parts(laws)[name], value if value.is_floating_point() else value.to(total.dtype)
+        law = parts(laws)[name]
+        value = value if value.is_floating_point() else value.to(total.dtype)
         is_possible = per_chain(law.support.check(value)).all(1)
         if not (is_possible.is_cpu and is_possible.all()):
             value = choose(is_possible, value, law.sample().to(value.dtype))

@@ -48,20 +48,21 @@ class HMC(Kernel):
 
     @torch.no_grad()
     def step(self, state: State) -> tuple[State, Info]:
-        space, tuning = Space(state), state.tuning
+        space = Space(state)
+        tuning = state.tuning
         start = state.cache or _evaluate(state, space, space.free(state.position))[1]
         # Lengths are spread evenly up to twice their mean, so that no orbit returns to its start every time.
-        step, length = (
-            math.exp(tuning["log_step"]),
-            2 * math.exp(tuning["log_length"]) * ((state.step + 1) * _GOLDEN % 1),
-        )
+        step = math.exp(tuning["log_step"])
+        length = 2 * math.exp(tuning["log_length"]) * ((state.step + 1) * _GOLDEN % 1)
         most = min(self.max_steps, _EARLY_STEPS) if 4 * state.step < state.warmup else self.max_steps
         count = min(math.ceil(length / step), most)
         sizes = step * (torch.rand_like(start["free"][:, :1]) / _CAREFUL_SHARE).clamp(max=1).square()
 
-        factor, momentum = tuning["factor"], torch.randn_like(start["free"])
+        factor = tuning["factor"]
+        momentum = torch.randn_like(start["free"])
         energy = momentum.square().sum(1) / 2 - start["log_jacobian"]
-        point, is_lost = start, torch.zeros_like(start["is_lost"])
+        point = start
+        is_lost = torch.zeros_like(start["is_lost"])
         for index in range(count):
             momentum = momentum.addcmul(stretch(point["gradient"], factor.t()), sizes, value=1 if index else 0.5)
             position, point = _evaluate(state, space, point["free"].addcmul(stretch(momentum, factor), sizes))
@@ -71,7 +72,8 @@ class HMC(Kernel):
         gain = (gain + state.beta * (point["log_prob"] - state.log_prob)).masked_fill(is_lost, -math.inf)
 
         moves, chances = accept(gain)
-        position, log_prob = choose(moves, position, state.position), point["log_prob"].where(moves, state.log_prob)
+        position = choose(moves, position, state.position)
+        log_prob = point["log_prob"].where(moves, state.log_prob)
         state = replace(state, position=position, log_prob=log_prob, cache=choose(moves, point, start))
         if state.step < state.warmup:
             tuning = self._tuned(state, chances)
@@ -81,7 +83,9 @@ class HMC(Kernel):
         return replace(state, step=state.step + 1, tuning=tuning), Info(chances, ~(gain > -_DIVERGED))
 
     def _tuned(self, state: State, chances: Tensor) -> Tuning:
-        tuning, typical, rate = dict(state.tuning), typical_chains(state), float(chances.mean())
+        tuning = dict(state.tuning)
+        typical = typical_chains(state)
+        rate = float(chances.mean())
         # A rate near 1 says little about how much too small the step is, so it earns a larger rise.
         error = (
             0.5
@@ -89,7 +93,8 @@ class HMC(Kernel):
             else rate - self.target_acceptance
         )
         tuning["log_step"] = tune_step(state, tuning["log_step"], error)
-        free, gradient = state.cache["free"][typical], state.cache["gradient"][typical]
+        free = state.cache["free"][typical]
+        gradient = state.cache["gradient"][typical]
         size = free.shape[1]
         dense = size <= MOST_DENSE
         tuning["points"] = add_rows(tuning["points"], free, dense)
@@ -110,7 +115,8 @@ class HMC(Kernel):
 
 def _length_slope(tuning: Tuning, start: Tensor, end: Tensor, travel: Tensor, chances: Tensor) -> float:
     """The slope, in the log of the length, of the mean squared change of ‖x − center‖², measured in the metric."""
-    factor, offsets = tuning["factor"], torch.stack([start, end]) - tuning["center"]
+    factor = tuning["factor"]
+    offsets = torch.stack([start, end]) - tuning["center"]
     if factor.ndim == 1:
         before, after = offsets / factor
     else:
@@ -131,8 +137,10 @@ def _evaluate(state: State, space: Space, free: Tensor) -> tuple[Position, Point
         raise ValueError(
             "HMC needs a log_prob that autograd can differentiate, and this one has no gradient; use Metropolis"
         )
-    position, log_prob = apply(Tensor.detach, position), log_prob.detach()
-    is_possible, has_gradient = log_prob > -math.inf, gradient.mul(0).sum(1) == 0
+    position = apply(Tensor.detach, position)
+    log_prob = log_prob.detach()
+    is_possible = log_prob > -math.inf
+    has_gradient = gradient.mul(0).sum(1) == 0
     state.target.record_faults(is_possible & ~has_gradient, position)
     is_lost = ~(is_possible & has_gradient)
     point = {"free": free, "log_prob": log_prob, "log_jacobian": log_jacobian.detach(), "is_lost": is_lost}

@@ -28,7 +28,8 @@ class Metropolis(Kernel):
 
     def start_tuning(self, state: State) -> Tuning:
         free = Space.start(state, self)
-        factor, size = torch.ones_like(free[0]), free.shape[1]
+        factor = torch.ones_like(free[0])
+        size = free.shape[1]
         if self.scale is not None:
             return {"log_step": math.log(self.scale), "factor": factor}
         spread = free.std(0, correction=0)
@@ -38,7 +39,9 @@ class Metropolis(Kernel):
 
     @torch.no_grad()
     def step(self, state: State) -> tuple[State, Info]:
-        space, cache, tuning = Space(state), state.cache, state.tuning
+        space = Space(state)
+        cache = state.cache
+        tuning = state.tuning
         if not cache:
             free = space.free(state.position)
             cache = {"free": free, "log_jacobian": space.constrain(free)[1]}
@@ -48,7 +51,8 @@ class Metropolis(Kernel):
         log_prob = state.target(position, state.position)
         moves, chances = accept(state.beta * (log_prob - state.log_prob) + (log_jacobian - cache["log_jacobian"]))
         cache = choose(moves, {"free": free, "log_jacobian": log_jacobian}, cache)
-        position, log_prob = choose(moves, position, state.position), log_prob.where(moves, state.log_prob)
+        position = choose(moves, position, state.position)
+        log_prob = log_prob.where(moves, state.log_prob)
         state = replace(state, position=position, log_prob=log_prob, cache=cache)
         if self.scale is None and state.step < state.warmup:
             tuning = _tuned(state, chances)
@@ -56,7 +60,8 @@ class Metropolis(Kernel):
 
 
 def _tuned(state: State, chances: Tensor) -> Tuning:
-    tuning, free = dict(state.tuning), state.cache["free"][typical_chains(state)]
+    tuning = dict(state.tuning)
+    free = state.cache["free"][typical_chains(state)]
     size = free.shape[1]
     tuning["log_step"] = tune_step(state, tuning["log_step"], 2 * (float(chances.mean()) - 0.234 - 0.206 / size))
     tuning["window"] = window = add_rows(tuning["window"], free, tuning["factor"].ndim == 2)
@@ -71,7 +76,8 @@ def _tuned(state: State, chances: Tensor) -> Tuning:
 def _reshaped(factor: Tensor, window: Moments, independent: float) -> Tensor:
     """Move the shape of the steps toward the window's, as far as its independent draws warrant, at the same volume."""
     if factor.ndim == 1:
-        ratios, trust = window["spread"] / factor**2, independent / (independent + 10)
+        ratios = window["spread"] / factor**2
+        trust = independent / (independent + 10)
         change = (trust * ratios / ratios.mean() + (1 - trust)).sqrt()
         return factor * change / change.log().mean().exp()
     trust = independent / (independent + 2 * len(factor))

@@ -30,12 +30,14 @@ class WeightPosterior:
     """
 
     def __init__(self, module: nn.Module, log_likelihood: Callable[..., Tensor], *, prior_sd: float = 1.0) -> None:
-        self.module, self.log_likelihood = module, log_likelihood
+        self.module = module
+        self.log_likelihood = log_likelihood
         self.prior_sd = check_number("prior_sd", prior_sd, above=0)
 
     def initial(self, chains: int, *, jitter: float = 0.1, seed: int | None = None) -> dict[str, Tensor]:
         """The module's weights for each chain, plus normal noise of size `jitter`."""
-        chains, generator = check_count("chains", chains), derive_generator(resolve_seed(seed), "initial")
+        chains = check_count("chains", chains)
+        generator = derive_generator(resolve_seed(seed), "initial")
         return {
             name: value.detach()
             + jitter * torch.randn(chains, *value.shape, generator=generator, device="cpu").to(value)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.spins import Couplings
 from .._checks import check_count
-from .._rows import as_table, as_tensor
+from .._data.rows import as_table, as_tensor
+from .._kernels.spins.couplings import Couplings
 
 
 class Quadratic:
@@ -30,7 +30,9 @@ class Quadratic:
         matrix = as_table(couplings, "couplings")
         if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not len(matrix):
             raise ValueError(f"couplings must be a square matrix, got shape {tuple(matrix.shape)}")
-        self.size, self.spins, self.offset = len(matrix), bool(spins), float(offset)
+        self.size = len(matrix)
+        self.spins = bool(spins)
+        self.offset = float(offset)
         self._matrix = matrix.to("cpu", torch.float64).to_sparse_coo().coalesce()
         self._fields = torch.zeros(self.size) if fields is None else as_tensor(fields, "fields").detach()
         self._fields = self._fields.to("cpu", torch.float64)
@@ -71,8 +73,10 @@ class Quadratic:
     @cached_property
     def _couplings(self) -> Couplings:
         """The same function of spins s: with x = (s + 1) / 2 if need be, and s² = 1."""
-        (rows, columns), values = self._matrix.indices(), self._matrix.values()
-        fields, offset = self._fields, self.offset
+        (rows, columns) = self._matrix.indices()
+        values = self._matrix.values()
+        fields = self._fields
+        offset = self.offset
         if not self.spins:
             values, offset = values / 4, offset + float(values.sum() / 4 + fields.sum() / 2)
             fields = (fields / 2).index_add(0, rows, values).index_add(0, columns, values)

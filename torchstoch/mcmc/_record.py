@@ -38,10 +38,8 @@ class Record:
 
     @classmethod
     def start(cls, state: State, keep_draws: bool) -> "Record":
-        zeros, flags = (
-            torch.zeros_like(state.log_prob, dtype=torch.float64),
-            torch.zeros_like(state.log_prob, dtype=torch.bool),
-        )
+        zeros = torch.zeros_like(state.log_prob, dtype=torch.float64)
+        flags = torch.zeros_like(state.log_prob, dtype=torch.bool)
         sums = torch.zeros_like(flatten(state.position), dtype=torch.float64)
         kept = {"position": state.position, "log_prob": state.log_prob, "diverged": flags}
         empty = _each(lambda value: value[:, None][:, :0], kept) if keep_draws else None
@@ -62,7 +60,8 @@ class Record:
         return draws * sum(value.nbytes for value in values)
 
     def add_step(self, info: Info) -> None:
-        self.steps, self.acceptance = self.steps + 1, self.acceptance + info.acceptance
+        self.steps = self.steps + 1
+        self.acceptance = self.acceptance + info.acceptance
         if info.diverged is not None:
             self.divergences = self.divergences + info.diverged
 

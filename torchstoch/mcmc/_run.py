@@ -1,7 +1,6 @@
 """The sampling loop, with its private random stream and its checkpoint."""
 
 import copy
-import warnings
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
-from .._archive import Pace, check_same_run, read_archive, write_archive
 from .._checks import device_memory
-from .._files import PathLike, remove_partial_writes
-from .._seeds import private_stream, resolve_seed, stream_state
+from .._seeds import private_rng, resolve_seed, rng_state
+from .._storage.archives import Format
+from .._storage.files import PathLike, remove_partial_writes
+from .._storage.identities import check_same_run
+from .._storage.pace import Pace
+from .._warn import warn
 from ._kernel import Kernel, State
 from ._positions import Position, apply, checked_copy, first, flatten
 from ._record import Record
@@ -22,7 +24,7 @@ from ._target import Faults, LogProb
 from ._trace import Trace
 from ._warnings import warn_of_faults, warn_of_resolution, warn_of_restarts
 
-_FORMAT, _VERSION = "torchstoch.mcmc", 1
+_FORMAT = Format("torchstoch.mcmc", "mcmc.sample")
 _RESTARTS = (0.3, 0.45, 0.6)  # Late enough for chains to have found their own modes.
 _CARRIED = ("position", "log_prob", "step", "tuning", "cache")
 
@@ -58,12 +60,13 @@ class Run:
         checkpoint: PathLike | None,
         progress: bool,
     ) -> "Run":
-        path, device = None if checkpoint is None else Path(checkpoint), first(checked_copy(initial)).device
-        saved = read_archive(path, _FORMAT, _VERSION, "mcmc.sample") if path is not None and path.is_file() else None
+        path = None if checkpoint is None else Path(checkpoint)
+        device = first(checked_copy(initial)).device
+        saved = _FORMAT.read(path) if path is not None and path.is_file() else None
         seed = saved["identity"]["seed"] if saved is not None and seed is None else resolve_seed(seed)
-        with private_stream(seed, device):
+        with private_rng(seed, device):
             state = kernel.init(log_prob, initial, warmup=settings.warmup, constraints=constraints)
-            stream = stream_state(device)
+            stream = rng_state(device)
         form = apply(lambda value: f"{tuple(value.shape)} {value.dtype} on {device.type}", state.position)
         identity = {"state": form, "kernel": repr(kernel), "constraints": repr(constraints), "seed": seed}
         record = Record.start(state, settings.keep_draws)
@@ -77,19 +80,21 @@ class Run:
         remove_partial_writes(self.path)
         check_same_run(self.path, saved["identity"], self.identity)
         carried, record, faults = tree_map_only(Tensor, lambda value: value.to(device), saved["run"])
-        with private_stream(0, device):
+        with private_rng(0, device):
             log_prob = self.state.target(carried["position"], carried["position"])
         if not torch.allclose(log_prob, carried["log_prob"], rtol=1e-4, atol=1e-3):
             raise ValueError(f"checkpoint {self.path} is from another log_prob, or other data; name another file")
-        self.state, self.record, self.stream = replace(self.state, **carried), Record(**record), saved["stream"]
+        self.state = replace(self.state, **carried)
+        self.record = Record(**record)
+        self.stream = saved["stream"]
         vars(self.state.target.faults).update(faults)
 
     def _save(self) -> None:
         assert self.path is not None
         run = [{name: getattr(self.state, name) for name in _CARRIED}, vars(self.record.with_room(self.record.count))]
         run.append(vars(self.state.target.faults))
-        contents = {"identity": self.identity, "stream": stream_state(self.state.log_prob.device), "run": run}
-        write_archive(self.path, _FORMAT, _VERSION, contents)
+        contents = {"identity": self.identity, "stream": rng_state(self.state.log_prob.device), "run": run}
+        _FORMAT.write(self.path, contents)
 
     def reach(self, draws: int) -> Trace:
         """Go on until each chain has `draws` draws. This run stays as it is."""
@@ -106,19 +111,20 @@ class Run:
         target = copy.copy(self.state.target)
         target.faults = copy.copy(target.faults)
         run = replace(self, state=replace(self.state, target=target), record=self.record.with_room(draws))
-        with torch.no_grad(), private_stream(self.stream, device):
+        with torch.no_grad(), private_rng(self.stream, device):
             run._advance(self.settings.warmup + draws * self.settings.thin)
-            run.stream = stream_state(device)
+            run.stream = rng_state(device)
         trace = Trace(run.record, int(target.faults.count), run.state.tuning, lambda more: run.reach(draws + more))
-        warn_of_faults(target.faults, stacklevel=6)
-        warn_of_resolution(run.state.log_prob, target.dtype, stacklevel=6)
-        warn_of_restarts(run.record.doubtful_restarts, len(run.state.log_prob), stacklevel=6)
+        warn_of_faults(target.faults)
+        warn_of_resolution(run.state.log_prob, target.dtype)
+        warn_of_restarts(run.record.doubtful_restarts, len(run.state.log_prob))
         for problem in trace._problems():
-            warnings.warn(problem, stacklevel=5)
+            warn(problem)
         return trace
 
     def _advance(self, steps: int) -> None:
-        warmup, pace = self.settings.warmup, Pace()
+        warmup = self.settings.warmup
+        pace = Pace()
         restarts = {int(share * warmup) for share in _RESTARTS if self.settings.restart and warmup >= 20}
         with tqdm(
             desc="sampling", total=steps, initial=self.state.step, delay=1, leave=False, disable=not self.progress
@@ -140,7 +146,8 @@ class Run:
 
     def _restart_stragglers(self) -> None:
         """One chain in a thousand that is caught in a negligible mode would spoil every standard deviation."""
-        state, chains = self.state, len(self.state.log_prob)
+        state = self.state
+        chains = len(self.state.log_prob)
         size = flatten(state.position).shape[1]
         floor = state.log_prob.topk(-(-chains // 4)).values[-1] - (20 + 3 * size)
         lags = state.log_prob < floor

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .._checks import check_count, memory_advice
-from .._files import PathLike
+from .._storage.files import PathLike
 from ._flip import default_kernel
 from ._kernel import Kernel, check_kernel
 from ._positions import Position

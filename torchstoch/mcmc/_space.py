@@ -12,7 +12,8 @@ from ._positions import Position, flatten, like, parts, per_chain
 
 class Space:
     def __init__(self, state: State) -> None:
-        self.example, self.transforms = state.position, {}
+        self.example = state.position
+        self.transforms = {}
         for name, constraint in state.target.constraints.items():
             try:
                 self.transforms[name] = biject_to(constraint)
@@ -42,7 +43,9 @@ class Space:
 
     def constrain(self, free: Tensor) -> tuple[Position, Tensor]:
         """The position at `free`, and the log of the Jacobian of this map."""
-        values, log_jacobian, start = {}, free.new_zeros(len(free)), 0
+        values = {}
+        log_jacobian = free.new_zeros(len(free))
+        start = 0
         for name, example in parts(self.example).items():
             transform = self.transforms.get(name)
             shape = example.shape if transform is None else transform.inverse_shape(example.shape)
@@ -51,7 +54,8 @@ class Space:
             if transform is not None:
                 value = transform(raw)
                 log_jacobian = log_jacobian + per_chain(transform.log_abs_det_jacobian(raw, value)).sum(1)
-            values[name], start = value.to(example.dtype), start + size
+            values[name] = value.to(example.dtype)
+            start = start + size
         return like(self.example, values), log_jacobian
 
 

@@ -36,7 +36,8 @@ class Target:
     def __init__(self, log_prob: LogProb, position: Position, constraints: Any = None) -> None:
         if not callable(log_prob):
             raise ValueError(f"log_prob must be a function of the chains' positions, got {type(log_prob).__name__}")
-        self.log_prob, self.faults = log_prob, Faults()
+        self.log_prob = log_prob
+        self.faults = Faults()
         self.constraints: Mapping[str, Constraint] = {} if constraints is None else parts(constraints)
         are_constraints = all(isinstance(each, Constraint) for each in self.constraints.values())
         if not (are_constraints and self.constraints.keys() <= parts(position).keys()):
@@ -64,7 +65,8 @@ class Target:
                 f"log_prob must return one value a chain, of shape ({len(first(position))},), but gave {found}; "
                 "sum over the other dimensions"
             )
-        is_sound, self.dtype = values < math.inf, values.dtype if values.is_floating_point() else torch.float64
+        is_sound = values < math.inf
+        self.dtype = values.dtype if values.is_floating_point() else torch.float64
         values = values.to(torch.promote_types(values.dtype, torch.float32)).where(inside & is_sound, -math.inf)
         self.record_faults(values == -math.inf if must_be_possible else ~is_sound, position)
         return values

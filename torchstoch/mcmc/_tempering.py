@@ -34,9 +34,11 @@ class ParallelTempering(Kernel):
     def __init__(self, kernel: Kernel, temperatures: int | Sequence[float] = 8, *, hottest: float = 100.0) -> None:
         if isinstance(kernel, ParallelTempering):
             raise ValueError("kernel is tempered already; give one ParallelTempering all the temperatures")
-        self.kernel, self.default_warmup = check_kernel(kernel), kernel.default_warmup
+        self.kernel = check_kernel(kernel)
+        self.default_warmup = kernel.default_warmup
         if isinstance(temperatures, int):
-            last, top = check_count("temperatures", temperatures, 2) - 1, check_number("hottest", hottest, above=1)
+            last = check_count("temperatures", temperatures, 2) - 1
+            top = check_number("hottest", hottest, above=1)
             temperatures = [top ** (level / last) for level in range(last + 1)]
         self.temperatures = [check_number("temperatures", float(each), at_least=1) for each in temperatures]
         if self.temperatures[:1] != [1] or self.temperatures != sorted(set(self.temperatures)):
@@ -54,7 +56,8 @@ class ParallelTempering(Kernel):
 
     @torch.no_grad()
     def step(self, state: State) -> tuple[State, Info]:
-        levels, infos = [], []
+        levels = []
+        infos = []
         for temperature, saved in zip(self.temperatures, state.tuning["levels"], strict=True):
             level = replace(state, beta=state.beta / temperature, cache={}, **saved)
             level, info = self.kernel.step(level)

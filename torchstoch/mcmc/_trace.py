@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_choice, check_count
+from .._warn import warn
 from . import _diagnostics
 from ._positions import Position, apply, like, parts
 from ._record import Record
@@ -39,14 +40,16 @@ class Trace:
     """
 
     def __init__(self, record: Record, faults: int, tuning: dict[str, Any], extend: Callable[[int], "Trace"]) -> None:
-        self._record, self._extend, self.faults, self.tuning = record, extend, faults, tuning
+        self._record = record
+        self._extend = extend
+        self.faults = faults
+        self.tuning = tuning
         winner = int(record.best_log_prob.argmax())
-        self.best, self.best_log_prob = (
-            apply(lambda each: each[winner], record.best),
-            float(record.best_log_prob[winner]),
-        )
+        self.best = apply(lambda each: each[winner], record.best)
+        self.best_log_prob = float(record.best_log_prob[winner])
         self.acceptance_rate = float(record.acceptance.mean()) / record.steps
-        self.divergences, self.restarts = int(record.divergences.sum()), record.restarts
+        self.divergences = int(record.divergences.sum())
+        self.restarts = record.restarts
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_extend": None}  # It holds `log_prob`, which is seldom fit for pickling.
@@ -143,12 +146,11 @@ class Trace:
 
     def _warn_if_untrusted(self) -> None:
         if self._record.stuck_chains().any():
-            warnings.warn(self._problems()[0], stacklevel=3)
+            warn(self._problems()[0])
         elif self._record.kept is None and (chains := len(self._record.acceptance)) < _FEWEST_STREAMED_CHAINS:
-            warnings.warn(
+            warn(
                 f"with keep_draws=False errors come from the means of only {chains} chains, and are themselves "
-                f"rough; run at least {_FEWEST_STREAMED_CHAINS}",
-                stacklevel=3,
+                f"rough; run at least {_FEWEST_STREAMED_CHAINS}"
             )
 
     def _rhat(self) -> Tensor:
@@ -178,7 +180,8 @@ class Trace:
 
     def summary(self, most_rows: int = 50) -> str:
         """A table to print, with any problem and its remedy beneath."""
-        record, rhat = self._record, self._rhat()
+        record = self._record
+        rhat = self._rhat()
         columns = {"mean": record.chain_means.mean(0), "sd": record.variance().sqrt()}
         if record.kept is not None:
             ends = self._by_coordinate(partial(_diagnostics.quantile, probabilities=torch.tensor([0.05, 0.95])), 1)

@@ -21,8 +21,10 @@ _LAST_WINDOW = 0.8
 def add_rows(moments: Moments, rows: Tensor, dense: bool) -> Moments:
     """Sums are centered and in float64, because E[xxᵀ] − μμᵀ cancels (Chan, Golub and LeVeque 1979)."""
     rows = rows.double()
-    count, mean = moments.get("count", 0) + len(rows), rows.mean(0)
-    centered, shift = rows - mean, mean - moments.get("mean", mean)
+    count = moments.get("count", 0) + len(rows)
+    mean = rows.mean(0)
+    centered = rows - mean
+    shift = mean - moments.get("mean", mean)
     weight = len(rows) * (1 - len(rows) / count)
     new = (
         (centered.T @ centered).addr(shift, shift, alpha=weight)

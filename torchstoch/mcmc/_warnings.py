@@ -1,10 +1,9 @@
 """What a run warns of, each with its remedy."""
 
-import warnings
-
 import torch
 from torch import Tensor
 
+from .._warn import warn
 from ._positions import apply, name_chains
 from ._target import Faults
 
@@ -13,31 +12,28 @@ _MOST_RESTARTED = 0.1
 _COARSEST_STEP = 0.1  # Nats between neighbouring values of the log-density.
 
 
-def warn_of_faults(faults: Faults, stacklevel: int) -> None:
+def warn_of_faults(faults: Faults) -> None:
     if count := int(faults.count):
-        warnings.warn(
+        warn(
             f"log_prob or its gradient was NaN or infinite at {count} proposed points, which were rejected, such as "
-            f"{apply(lambda value: value[0], faults.point)}; fix it there, or declare its bounds in constraints=",
-            stacklevel=stacklevel,
+            f"{apply(lambda value: value[0], faults.point)}; fix it there, or declare its bounds in constraints="
         )
 
 
-def warn_of_resolution(log_prob: Tensor, dtype: torch.dtype, stacklevel: int) -> None:
+def warn_of_resolution(log_prob: Tensor, dtype: torch.dtype) -> None:
     size = float(log_prob.abs().median())
     if (step := size * torch.finfo(dtype).eps) > _COARSEST_STEP:
-        warnings.warn(
+        warn(
             f"log_prob is about {size:.0e}, where {dtype} has a resolution of {step:.1f} nats, too coarse "
-            "for the accept test; use float64 for the state and the data, or leave out constant terms",
-            stacklevel=stacklevel,
+            "for the accept test; use float64 for the state and the data, or leave out constant terms"
         )
 
 
-def warn_of_restarts(restarts: int, chains: int, stacklevel: int) -> None:
+def warn_of_restarts(restarts: int, chains: int) -> None:
     if restarts > _MOST_RESTARTED * chains:
-        warnings.warn(
+        warn(
             f"warm-up restarted {restarts} of {chains} chains that stayed far below the rest; if they may have been "
-            "in a wide mode that matters, pass restart=False and use ParallelTempering, or else start them better",
-            stacklevel=stacklevel,
+            "in a wide mode that matters, pass restart=False and use ParallelTempering, or else start them better"
         )
 
 

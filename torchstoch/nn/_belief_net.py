@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._backends import select_backend
-from .._backends.interface import Backend, States
-from .._backends.units import BINARY, GaussianUnits, Units
 from .._checks import check_choice, check_count, check_finite, memory_advice
-from .._rows import Rows, as_table, check_row_order
+from .._data.rows import Rows, as_table, check_row_order
+from .._kernels.belief_nets import select_backend
+from .._kernels.belief_nets.interface import Backend, States
 from .._seeds import derive_seed, resolve_seed
+from .._units import BINARY, GaussianUnits, Units
 from ._inputs import as_probabilities, as_units
 
 _CHUNK_ENTRIES = 2**22
@@ -125,12 +125,14 @@ class BeliefNet(nn.Module, ABC):
             >>> RBM(3, 2).impute(data, ~data.isnan()).mean.round(decimals=1)
             tensor([[1.0000, 0.0000, 0.5000]])
         """
-        chains, steps = check_count("chains", chains, 2), check_count("steps", steps, 2)
+        chains = check_count("chains", chains, 2)
+        steps = check_count("steps", steps, 2)
         check_finite(self)
         if mask is None:
             raise ValueError("mask must be True where a value is known; for gaps of NaN, pass ~data.isnan()")
         check_row_order(data, "mask")
-        table, engine = as_table(data, "data"), self._backend(backend)
+        table = as_table(data, "data")
+        engine = self._backend(backend)
         rows = self._rows(table, mask=mask)
         engine.reseed(derive_seed(resolve_seed(seed), "impute"))
         results = self._like.new_empty(3 + chains, len(rows), self.n_visible)
@@ -145,13 +147,16 @@ class BeliefNet(nn.Module, ABC):
 
     def _impute_rows(self, backend: Backend, rows: Rows, picks: Tensor, chains: int, steps: int) -> Tensor:
         assert rows.known is not None
-        repeated, units = picks.repeat(chains), self._units
-        start, clamped = rows.draw(backend, repeated), rows.known.draw(backend, repeated)
+        repeated = picks.repeat(chains)
+        units = self._units
+        start = rows.draw(backend, repeated)
+        clamped = rows.known.draw(backend, repeated)
         if isinstance(units, GaussianUnits):  # These rows may say nothing of a column's scale.
             start = backend.where(clamped, start, backend.cast(units.center))
         sweeps = self._clamped_sweeps(backend, start, clamped, steps // 2)
         looks = range(steps - 1, steps // 2 - 1, -max(1, steps // (2 * _LOOKS)))
-        means, variances = [], []
+        means = []
+        variances = []
         for hidden in (hidden for step, hidden in zip(range(steps), sweeps, strict=False) if step in looks):
             # Averaging the conditional's moments, and not draws from it, leaves less noise.
             fields = backend.cast(self._visible_fields(backend.to_tensor(hidden, self.sizes[1])))
@@ -162,6 +167,7 @@ class BeliefNet(nn.Module, ABC):
         by_chain = looked.mean(0)
         spread = (torch.stack(variances).mean(0) + looked.var((0, 1), correction=0)).sqrt()
         draws = backend.to_tensor(backend.draw_at(fields, units), self.n_visible).unflatten(0, (chains, -1))
-        values, known = backend.cast(rows.take(picks)), backend.cast(rows.known.take(picks)) > 0
+        values = backend.cast(rows.take(picks))
+        known = backend.cast(rows.known.take(picks)) > 0
         errors = torch.stack([spread, by_chain.std(0) / chains**0.5]).masked_fill(known, 0)
         return torch.cat([values.where(known, by_chain.mean(0))[None], errors, values.where(known, draws)])

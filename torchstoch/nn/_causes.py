@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._backends.interface import Backend, States
-from .._backends.units import BINARY, Units
+from .._kernels.belief_nets.interface import Backend, States
+from .._units import BINARY, Units
 
 
 class Causes:
@@ -16,7 +16,8 @@ class Causes:
     """
 
     def __init__(self, backend: Backend, layers: Sequence[tuple[Tensor, Tensor]], visible: Units = BINARY) -> None:
-        self.backend, self.layers = backend, [(backend.cast(weight), backend.cast(bias)) for weight, bias in layers]
+        self.backend = backend
+        self.layers = [(backend.cast(weight), backend.cast(bias)) for weight, bias in layers]
         self.inferences = [
             backend.inference(weight, bias, BINARY if index else visible)
             for index, (weight, bias) in enumerate(self.layers)

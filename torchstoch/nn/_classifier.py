@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .._backends.units import GaussianUnits, Units
 from .._checks import check_count, check_number
+from .._units import GaussianUnits, Units
 
 
 class _Standardise(nn.Module):

@@ -46,9 +46,12 @@ class ContrastiveDivergence(nn.Module):
         super().__init__()
         if not isinstance(rbm, RBM):
             raise ValueError(f"rbm must be an RBM, got {type(rbm).__name__}; train a DBN with fit()")
-        self.rbm, self.steps, self.persistent = rbm, check_count("steps", steps), persistent
+        self.rbm = rbm
+        self.steps = check_count("steps", steps)
+        self.persistent = persistent
         self.chains = None if chains is None else check_count("chains", chains)
-        self.generator, self.backend = generator, backend
+        self.generator = generator
+        self.backend = backend
         # Not a buffer: DistributedDataParallel would overwrite every rank's chains with those of rank 0.
         self.chain_states: Tensor | None = None
         self._is_first_batch = True
@@ -59,7 +62,8 @@ class ContrastiveDivergence(nn.Module):
     def forward(self, batch: Tensor) -> Tensor:
         rbm = self.rbm
         batch = rbm._as_visible(batch, "batch", may_stall=self._is_first_batch)
-        batch, self._is_first_batch = batch.reshape(-1, rbm.n_visible), False
+        batch = batch.reshape(-1, rbm.n_visible)
+        self._is_first_batch = False
         if len(batch) == 0:
             raise ValueError("batch has no rows")
         data = rbm._backend("torch", self.generator).states_of(batch, rbm._units)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, one_hot, pad
 
-from .._backends.interface import Backend, Layer, States
-from .._backends.units import BINARY, Units, softplus
 from .._checks import check_count
-from .._rows import as_labels, as_tensor
+from .._data.rows import as_labels, as_tensor
+from .._kernels.belief_nets.interface import Backend, Layer, States
+from .._units import BINARY, Units, softplus
 from ._belief_net import BeliefNet, check_sizes
 from ._causes import Causes
 from ._classifier import build_classifier
@@ -53,7 +53,8 @@ class DBN(BeliefNet):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.sizes, self.classes = check_sizes(sizes), check_count("classes", classes, 2 if classes else 0)
+        self.sizes = check_sizes(sizes)
+        self.classes = check_count("classes", classes, 2 if classes else 0)
         pairs = list(pairwise(self.sizes[:-1]))
         if classes and not pairs:
             raise ValueError(f"classes={classes} needs at least two hidden layers, got sizes {self.sizes}")
@@ -132,8 +133,10 @@ class DBN(BeliefNet):
 
     def _top_given(self, label: int) -> RBM:
         """The top RBM with its label units clamped."""
-        features, top = self.sizes[-2], self.top
-        rbm, own = RBM(features, top.n_hidden, device="meta"), slice(features + label, None, self.classes)
+        features = self.sizes[-2]
+        top = self.top
+        rbm = RBM(features, top.n_hidden, device="meta")
+        own = slice(features + label, None, self.classes)
         parameters = {"weight": top.weight[:, :features], "visible_bias": top.visible_bias[:features]}
         parameters["hidden_bias"] = top.hidden_bias + top.weight[:, own].sum(1)
         rbm.load_state_dict({name: value.detach().contiguous() for name, value in parameters.items()}, assign=True)
@@ -144,11 +147,10 @@ class DBN(BeliefNet):
 
     def _label_logits(self, features: Tensor) -> Tensor:
         """−F of the top RBM, with each label in turn beside these activities of the layer below it."""
-        dtype, top = torch.promote_types(features.dtype, torch.float32), self.top
-        codes, features = (
-            self._label_units(torch.arange(self.classes, device=features.device)).to(dtype),
-            features.to(dtype),
-        )
+        dtype = torch.promote_types(features.dtype, torch.float32)
+        top = self.top
+        codes = self._label_units(torch.arange(self.classes, device=features.device)).to(dtype)
+        features = features.to(dtype)
         (weight, label_weight), (bias, label_bias) = (
             each.to(dtype).tensor_split([self.sizes[-2]], -1) for each in (top.weight, top.visible_bias)
         )
@@ -195,7 +197,9 @@ class DBN(BeliefNet):
         for up, _ in samplers[1:]:
             hidden.append(up.sample(hidden[-1]))
         causes = Causes(backend, [(down.weight, down.bias) for _, down, _ in self._directed_layers()], self._units)
-        top, below, features = self.top._machine(backend), self._top_states(backend, hidden[-1]), self.sizes[-2]
+        top = self.top._machine(backend)
+        below = self._top_states(backend, hidden[-1])
+        features = self.sizes[-2]
         while True:
             logits = self.top._visible_fields(backend.to_tensor(top.up.sample(below), self.top.n_hidden))
             causes.sweep(hidden, logits[:, :features], visible, known)
@@ -224,7 +228,8 @@ class DBN(BeliefNet):
             activity = self.top.sample(count, steps, probabilities=probabilities and not self.generative, **options)
         else:
             self._check_labelled("label")
-            wanted, count = as_tensor(label, "label").cpu(), check_count("count", count)
+            wanted = as_tensor(label, "label").cpu()
+            count = check_count("count", count)
             wanted = as_labels(wanted if wanted.ndim else wanted.expand(count), count, self.classes)
             activity = self.top.weight.new_empty(count, self.sizes[-2])
             for each in wanted.unique().tolist():

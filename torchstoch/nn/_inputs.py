@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checks import has_values
-from .._rows import as_tensor, check_probabilities
+from .._data.rows import as_tensor, check_probabilities
 
 _SLACK = 1e-3  # For rounding in an earlier layer, and for finite differences.
 

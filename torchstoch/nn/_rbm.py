@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from .._backends.interface import Backend, Machine, States
-from .._backends.units import BINARY, Units, softplus
 from .._checks import check_count, check_finite, memory_advice
-from .._rows import as_mask, as_tensor
+from .._data.rows import as_mask, as_tensor
+from .._kernels.belief_nets.interface import Backend, Machine, States
+from .._units import BINARY, Units, softplus
 from ._belief_net import BeliefNet
 from ._inputs import as_probabilities, as_units
 
@@ -156,10 +156,12 @@ class RBM(BeliefNet):
                 tuned path for CUDA, which has yet to run on a GPU.
         """
         steps = check_count("steps", steps, 0)
-        visible, engine = self._as_visible(visible), self._backend(backend, generator)
+        visible = self._as_visible(visible)
+        engine = self._backend(backend, generator)
         if self.weight.is_cpu:  # Elsewhere the check would stall the device.
             check_finite(self)
-        machine, rows = self._machine(engine), visible.reshape(-1, self.n_visible)
+        machine = self._machine(engine)
+        rows = visible.reshape(-1, self.n_visible)
         states = engine.states_of(rows, self._units)
         if mask is None:
             states = machine.gibbs(states, steps)
@@ -193,7 +195,8 @@ class RBM(BeliefNet):
             generator: As for `gibbs`.
             backend: As for `gibbs`.
         """
-        count, steps = check_count("count", count), check_count("steps", steps)
+        count = check_count("count", count)
+        steps = check_count("steps", steps)
         check_finite(self)
         engine = self._backend(backend, generator)
         machine = self._machine(engine)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._backends.interface import Backend, States
 from .._checks import check_count, check_finite, memory_advice
+from .._kernels.belief_nets.interface import Backend, States
 from .._seeds import derive_seed, resolve_seed
 from ._belief_net import BeliefNet, check_sizes
 from ._causes import Causes, annealing_path
@@ -119,11 +119,13 @@ class SigmoidBeliefNet(BeliefNet):
 
         `layer` indexes `sizes`: 1 is the first hidden one. The other arguments are as for `impute`.
         """
-        depth, steps = len(self.sizes), check_count("steps", steps, 2)
+        depth = len(self.sizes)
+        steps = check_count("steps", steps, 2)
         if check_count("layer", layer, 1 - depth) >= depth or layer == 0:
             raise ValueError(f"layer must be a hidden one of a net of sizes {self.sizes}, got {layer}")
         check_finite(self)
-        visible, engine = self._as_visible(visible), self._backend(backend)
+        visible = self._as_visible(visible)
+        engine = self._backend(backend)
         engine.reseed(derive_seed(resolve_seed(seed), "features"))
         sweeps = self._posterior_sweeps(engine, engine.draw(visible.reshape(-1, self.n_visible)), None, steps // 2)
         total = visible.new_zeros(*visible.shape[:-1], self.sizes[layer], dtype=engine.dtype)

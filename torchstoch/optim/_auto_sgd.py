@@ -70,7 +70,8 @@ class AutoSGD(Rule):
             return
         directions = torch._foreach_div(gradients, metrics)
         radius = max(_distance(weights, starts, leads, metrics), group["radius"] or _first_radius(parameters))
-        group["count"], group["radius"] = group["count"] + 1, radius
+        group["count"] = group["count"] + 1
+        group["radius"] = radius
         group["mass"] += group["count"] * radius**2
         group["gradient_sum"] += radius**2 * _dot(gradients, directions)
 

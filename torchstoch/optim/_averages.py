@@ -34,7 +34,8 @@ class PolyakAveraging(Averaging):
 
     def __init__(self, optimizer: Optimizer, *, eta: float = 1, start: int = 0) -> None:
         super().__init__(optimizer)
-        self.eta, self.start = check_number("eta", eta, at_least=1), check_count("start", start, 0)
+        self.eta = check_number("eta", eta, at_least=1)
+        self.start = check_count("start", start, 0)
 
     def _advance(self, step: int, mass: float) -> tuple[float, float]:
         return (mass + 1, polyak_share(mass + 1, self.eta)) if step > self.start else (mass, 0)

@@ -53,7 +53,8 @@ class Averaging(Wrapper):
 
     @eager
     def _plan_blends(self) -> None:
-        own, self._blends = self._own, {}
+        own = self._own
+        self._blends = {}
         done = next((entry["step"] for entry in own.values()), 0)
         # A first step with lr=0 does not count: distributed checkpointing makes one, to see the shape of the state.
         self._step = done + bool(done or any(group.get("lr", 1) for group in self.param_groups))

@@ -40,7 +40,9 @@ def gradient_variance(model: nn.Module, loss: Callable[[Any], Tensor], batches: 
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise ValueError("model has no parameter that requires a gradient")
-    means, spread, count = [wide_zeros(parameter) for parameter in parameters], 0.0, 0
+    means = [wide_zeros(parameter) for parameter in parameters]
+    spread = 0.0
+    count = 0
     with restored_model(model), restored_random_state(model), torch.enable_grad():
         for count, batch in enumerate(batches, 1):
             model.zero_grad()

@@ -37,7 +37,10 @@ def descend_fused(
     """Step the parameters that suit the kernel, remove them from `blends`, and return the positions of the rest."""
     if not parameters[0].is_cpu or sum(parameter.numel() for parameter in parameters) < _LEAST_ELEMENTS:
         return list(range(len(parameters)))
-    rows, shares, changed, rest = [], [], [], []
+    rows = []
+    shares = []
+    changed = []
+    rest = []
     for position, parameter in enumerate(parameters):
         inputs: list[Tensor] = [parameter.grad, *velocities[position : position + 1]]  # type: ignore[list-item]
         if not (_suits_kernel(parameter) and all(_is_laid_out_like(tensor, parameter) for tensor in inputs)):
@@ -48,14 +51,15 @@ def descend_fused(
         if 0 < share < 0.5 and _is_laid_out_like(average, parameter):
             del blends[parameter]
         else:
-            average, share = parameter, 0.0
+            average = parameter
+            share = 0.0
         rows.append(
             (parameter.numel(), parameter.data_ptr(), inputs[0].data_ptr(), inputs[-1].data_ptr(), average.data_ptr())
         )
         shares.append(share)
         changed.append(parameter)
     if rows:
-        from .._backends.cpu.descent import descend
+        from .._kernels.optim.descent import descend
 
         descend(np.array(rows, np.int64), np.array(shares, np.float32), step, float(momentum), float(decay))
         torch.autograd.graph.increment_version(changed)

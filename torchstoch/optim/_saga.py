@@ -55,7 +55,8 @@ class SAGA(Rule):
         trained = [parameter for parameter in self._parameters() if parameter.requires_grad]
         for device in {parameter.device for parameter in trained}:
             shards = [getattr(each, "_local_tensor", each) for each in trained if each.device == device]
-            size, limit = self.defaults["size"], self.defaults["max_bytes"] or device_memory(device) / 2
+            size = self.defaults["size"]
+            limit = self.defaults["max_bytes"] or device_memory(device) / 2
             if (needed := size * sum(shard.nbytes for shard in shards)) > limit:
                 raise ValueError(
                     f"size={size} needs a table of {needed / 1e6:,.0f} MB on {device}, above the limit of "
@@ -71,7 +72,9 @@ class SAGA(Rule):
             group["selected"] = int(index)
 
     def _update(self, group: Group) -> None:
-        index, size, lr = group["selected"], group["size"], float(group["lr"])
+        index = group["selected"]
+        size = group["size"]
+        lr = float(group["lr"])
         if index is None and lr:
             raise RuntimeError("SAGA must know which part of the data a gradient is of; call select(index) each step")
         group["selected"] = None
@@ -87,7 +90,9 @@ class SAGA(Rule):
 
     @staticmethod
     def _descend(parameter: Tensor, state: dict[str, Any], index: int, lr: float, decay: float) -> None:
-        table, mean, gradient = state["table"], state["mean"], dense_gradient(parameter)
+        table = state["table"]
+        mean = state["mean"]
+        gradient = dense_gradient(parameter)
         change = gradient.to(mean.dtype) - table[index]
         parameter.sub_((change + mean).add_(parameter, alpha=decay), alpha=lr)
         table[index].copy_(gradient)

@@ -21,7 +21,8 @@ class InversePowerLR(LRScheduler):
     """
 
     def __init__(self, optimizer: Optimizer, *, power: float = 0.5, offset: float = 0, last_epoch: int = -1) -> None:
-        self.power, self.offset = check_number("power", power, at_least=0), check_number("offset", offset, above=-1)
+        self.power = check_number("power", power, at_least=0)
+        self.offset = check_number("offset", offset, above=-1)
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float | Tensor]:

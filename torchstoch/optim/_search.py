@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset, default_collate
 from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number
-from .._seeds import derive_generator, derive_seed, private_stream, resolve_seed
+from .._seeds import derive_generator, derive_seed, private_rng, resolve_seed
 from ._isolation import restored_model, restored_random_state
 
 _FEWEST_BATCHES = 10  # Fewer steps cannot show that a step size is unstable.
@@ -62,7 +62,8 @@ def search_step_size(
     if check_number("fraction", fraction, above=0) > 1:
         raise ValueError(f"fraction must be at most 1, got {fraction}")
     with restored_random_state(model), tqdm(desc="step sizes", delay=1, leave=False, disable=not progress) as bar:
-        seed, device = resolve_seed(seed), next(model.parameters()).device
+        seed = resolve_seed(seed)
+        device = next(model.parameters()).device
         batches = _choose_batches(data, fraction, check_count("batch_size", batch_size), seed)
 
         optimized = (each for group in make_optimizer(1.0).param_groups for each in group["params"])
@@ -72,7 +73,7 @@ def search_step_size(
         @cache
         def score(exponent: float) -> float:
             bar.update()
-            with restored_model(model), private_stream(seed, device):
+            with restored_model(model), private_rng(seed, device):
                 return _trial(make_optimizer(10**exponent), loss, batches, seed, device)
 
         with restored_model(model):
@@ -119,7 +120,7 @@ def _trial(optimizer: Any, loss: Callable[[Any], Tensor], batches: list[Any], se
 
 @torch.no_grad()
 def _mean_loss(loss: Callable[[Any], Tensor], batches: list[Any], seed: int, device: torch.device) -> float:
-    with private_stream(derive_seed(seed, "score"), device):
+    with private_rng(derive_seed(seed, "score"), device):
         value = sum(loss(batch).item() for batch in batches) / len(batches)
     return value if math.isfinite(value) else math.inf
 

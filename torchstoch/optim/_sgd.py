@@ -67,7 +67,8 @@ class DecayingSGD(_CountingRule):
         super().__init__(params, settings)
 
     def _update(self, group: Group) -> None:
-        momentum, decay = group["momentum"], group["weight_decay"]
+        momentum = group["momentum"]
+        decay = group["weight_decay"]
         for count, parameters in self._count_step(group).items():
             velocities = [self._velocity(parameter) for parameter in parameters] if momentum else []
             if not count:
@@ -111,7 +112,8 @@ class Pegasos(_CountingRule):
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "project": bool(project)})
 
     def _update(self, group: Group) -> None:
-        lr, decay = float(group["lr"]), group["weight_decay"]
+        lr = float(group["lr"])
+        decay = group["weight_decay"]
         by_count = self._count_step(group)
         for count, parameters in by_count.items():
             _descend(parameters, lr / (decay * max(count, 1)), decay)

@@ -50,7 +50,8 @@ class SGLD(Rule):
         super().__init__(params, settings | {"size": check_count("size", size), "seed": resolve_seed(seed)})
 
     def _update(self, group: Group) -> None:
-        lr, index = float(group["lr"]), next(at for at, each in enumerate(self.param_groups) if each is group)
+        lr = float(group["lr"])
+        index = next(at for at, each in enumerate(self.param_groups) if each is group)
         spread = math.sqrt(2 * lr * group["temperature"] / group["size"])
         for position, parameter in enumerate(group["params"]):
             if parameter.grad is not None:
@@ -63,7 +64,8 @@ class SGLD(Rule):
 
 def _noise(parameter: Tensor, seed: int) -> Tensor:
     """A function of the seed alone, so a checkpoint needs no generator and all shards agree."""
-    real, generator = as_real(parameter), torch.Generator(parameter.device).manual_seed(seed)
+    real = as_real(parameter)
+    generator = torch.Generator(parameter.device).manual_seed(seed)
     noise = torch.randn(real.shape, generator=generator, device=real.device, dtype=wide_dtype(real))
     if hasattr(parameter, "device_mesh"):
         from torch.distributed.tensor import distribute_tensor

@@ -82,7 +82,8 @@ class Wrapper(BaseOptimizer):
 
     @state.setter
     def state(self, state: Any) -> None:
-        entries, view = {parameter: dict(entry) for parameter, entry in state.items()}, _State(self)
+        entries = {parameter: dict(entry) for parameter, entry in state.items()}
+        view = _State(self)
         view.clear()
         view.update(entries)
 
@@ -125,7 +126,9 @@ class _State(MutableMapping[Tensor, Any]):
     """A live view of both states."""
 
     def __init__(self, wrapper: Wrapper) -> None:
-        self.wrapper, self.inner, self.own = wrapper, wrapper._inner.state, wrapper._own
+        self.wrapper = wrapper
+        self.inner = wrapper._inner.state
+        self.own = wrapper._own
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(dict.fromkeys([*self.inner, *self.own]))
@@ -155,7 +158,8 @@ class _State(MutableMapping[Tensor, Any]):
 
 class _FlatEntry(MutableMapping[str, Any]):
     def __init__(self, state: _State, parameter: Tensor) -> None:
-        self.state, self.parameter = state, parameter
+        self.state = state
+        self.parameter = parameter
 
     def _merged(self) -> Entry:
         own = self.state.own.get(self.parameter, {})

@@ -13,18 +13,24 @@ class BatchOrder:
     """
 
     def __init__(self, rows: int, batch_size: int, seed: int, device: torch.device | str = "cpu") -> None:
-        self.rows, self.batch_size, self.seed, self.device = rows, batch_size, seed, device
-        self.epoch, self.shuffle = -1, torch.empty(0)
+        self.rows = rows
+        self.batch_size = batch_size
+        self.seed = seed
+        self.device = device
+        self.epoch = -1
+        self.shuffle = torch.empty(0)
 
     def batches(self, steps: range) -> tuple[Tensor, ...]:
         """The row indices of each step."""
         pieces = []
-        position, end = steps.start * self.batch_size, steps.stop * self.batch_size
+        position = steps.start * self.batch_size
+        end = steps.stop * self.batch_size
         while position < end:
             epoch, start = divmod(position, self.rows)
             if epoch != self.epoch:
                 generator = derive_generator(self.seed, "order", epoch)
-                self.epoch, self.shuffle = epoch, torch.randperm(self.rows, generator=generator).to(self.device)
+                self.epoch = epoch
+                self.shuffle = torch.randperm(self.rows, generator=generator).to(self.device)
             pieces.append(self.shuffle[start : start + end - position])
             position += len(pieces[-1])
         return torch.cat(pieces).split(self.batch_size)

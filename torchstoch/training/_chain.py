@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._backends.interface import Backend, States
+from .._kernels.belief_nets.interface import Backend, States
 from ..nn._causes import Causes, annealing_path
 from ._posterior import Weights, draw_top_bias
 
@@ -41,18 +41,19 @@ class Chain:
         The hidden units are drawn with γ integrated out, which mixes far better than given γ. That is exact because γ
         is drawn afresh before its next use. Every process must have the same `generator`.
         """
-        backend, causes = self.backend, Causes(self.backend, [each.layer for each in self.weights])
+        backend = self.backend
+        causes = Causes(self.backend, [each.layer for each in self.weights])
         log_probs = causes.sweep(self.hidden, self.top_bias[None], self.visible)
         layers = zip(self.weights, causes.inferences, self.hidden, [self.visible, *self.hidden], strict=False)
         counts = []
         for weights, inference, inputs, outputs in layers:
             counts.append(backend.to_tensor(inputs, len(weights.unit_scales)).sum(0, dtype=torch.float64))
-            backend.team.add(*(moments := inference.moments(inputs, outputs)), counts[-1])
+            backend.processes.add(*(moments := inference.moments(inputs, outputs)), counts[-1])
             weights.redraw(*moments, generator)
             if shrink:
                 weights.redraw_prior(generator)
         totals = torch.stack([log_probs.sum(), torch.full_like(log_probs[0], len(log_probs))])
-        backend.team.add(totals)
+        backend.processes.add(totals)
         self.top_bias = draw_top_bias(counts[-1], totals[1], generator)
         return totals[0] / totals[1], [count / totals[1] for count in counts]
 
@@ -61,14 +62,14 @@ class Chain:
         states = zip([self.visible, *self.hidden], sizes, strict=True)
         own = [_packed(self.backend, each, size) for each, size in states]
         shared = {"weights": [vars(each) for each in self.weights], "top_bias": self.top_bias, "sizes": sizes}
-        return tree_map_only(Tensor, Tensor.cpu, shared) | {"states": self.backend.team.gather(own)}
+        return tree_map_only(Tensor, Tensor.cpu, shared) | {"states": self.backend.processes.gather(own)}
 
     @classmethod
     def restore(cls, backend: Backend, state: dict[str, Any]) -> "Chain":
         weights, top_bias = tree_map_only(
             Tensor, lambda each: each.to(backend.device), (state["weights"], state["top_bias"])
         )
-        own = zip(state["states"][backend.team.rank], state["sizes"], strict=True)
+        own = zip(state["states"][backend.processes.rank], state["sizes"], strict=True)
         visible, *hidden = (_unpacked(backend, each, size) for each, size in own)
         return cls(backend, visible, [Weights(**each) for each in weights], top_bias, hidden)
 

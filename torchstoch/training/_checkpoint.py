@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .._archive import Pace, check_same_run
-from .._files import PathLike, remove_partial_writes
-from .._team import Team
+from .._processes import ProcessGroup
+from .._storage.files import PathLike, remove_partial_writes
+from .._storage.identities import check_same_run
+from .._storage.pace import Pace
 from ..nn._belief_net import BeliefNet
 from ..serialization import describe, read_file, write_file
 
@@ -24,17 +25,19 @@ def _fingerprint(model: BeliefNet) -> str:
 
 
 class Checkpoint:
-    """A model file that also holds the state of training. Only the leader of `team` touches the file.
+    """A model file that also holds the state of training. Only the leading process touches the file.
 
     Attributes:
         saved: That state, if the file exists.
         identity: What makes this run itself; `begin` completes it.
     """
 
-    def __init__(self, path: PathLike, team: Team, data: str) -> None:
-        self.path, self.team, self.pace = Path(path), team, Pace()
-        self.identity: dict[str, Any] = {"data": data, "number of processes": team.size}
-        self.model, self.saved = team.from_leader(self._read)
+    def __init__(self, path: PathLike, processes: ProcessGroup, data: str) -> None:
+        self.path = Path(path)
+        self.processes = processes
+        self.pace = Pace()
+        self.identity: dict[str, Any] = {"data": data, "number of processes": processes.size}
+        self.model, self.saved = processes.from_leader(self._read)
 
     def _read(self) -> tuple[Any, dict[str, Any] | None]:
         remove_partial_writes(self.path)
@@ -60,12 +63,12 @@ class Checkpoint:
 
     def rewind(self, model: BeliefNet) -> None:
         """Give `model` the weights in the file, by which a later call will know it."""
-        if self.team.is_leader and self.path.is_file():
+        if self.processes.is_leader and self.path.is_file():
             model.load_state_dict(read_file(self.path)[0].state_dict())
 
     def is_due(self) -> bool:
-        return self.team.from_leader(self.pace.is_due)
+        return self.processes.from_leader(self.pace.is_due)
 
     def write(self, model: BeliefNet, training: dict[str, Any]) -> None:
         write = partial(write_file, self.path, model, training | {"identity": self.identity})
-        self.team.from_leader(lambda: self.pace.run(write))
+        self.processes.from_leader(lambda: self.pace.run(write))

@@ -4,7 +4,7 @@ import math
 
 from tqdm.auto import tqdm
 
-from .._rows import Rows
+from .._data.rows import Rows
 from .._seeds import derive_seed
 from ..nn import DBN, RBM
 from ._batches import BatchOrder
@@ -30,9 +30,11 @@ class Descent(Run):
         else:
             stage = LayerStage(self.backend, settings, self.model, layer)
             schedule = Schedule(settings, settings.epochs, settings.lr * layer_share(self.model, layer))
-        team, learn, rows = self.backend.team, self.backend.replayed(stage.learn), self.rows
-        seed = derive_seed(settings.seed, name, team.rank)
-        order = BatchOrder(len(rows), team.portion(settings.batch_size), seed, rows.table.device)
+        processes = self.backend.processes
+        learn = self.backend.replayed(stage.learn)
+        rows = self.rows
+        seed = derive_seed(settings.seed, name, processes.rank)
+        order = BatchOrder(len(rows), processes.portion(settings.batch_size), seed, rows.table.device)
         done = 0 if saved is None else saved["steps"]
         with tqdm(desc=name, total=schedule.steps, initial=done, unit="step", disable=not self.progress) as bar:
             if saved is None:
@@ -43,7 +45,8 @@ class Descent(Run):
             else:
                 stage.load_state_dict(saved["state"])
             while done < schedule.steps:
-                block, (epoch, record_step) = schedule.block(done), schedule.next_record(done)
+                block = schedule.block(done)
+                (epoch, record_step) = schedule.next_record(done)
                 self.backend.reseed(derive_seed(seed, "block", done))
                 for index, picks in zip(block, order.batches(block), strict=True):
                     learn(
@@ -63,11 +66,12 @@ class Descent(Run):
                     self._save(name, done, stage.state_dict())
 
     def _pseudo_likelihood(self, stage: Stage, rows: Rows) -> float:
-        return self.backend.team.mean(pseudo_likelihood(stage, rows, derive_seed(self.settings.seed, "monitor")))
+        return self.backend.processes.mean(pseudo_likelihood(stage, rows, derive_seed(self.settings.seed, "monitor")))
 
     def _publish(self, name: str, stage: Stage, done: int) -> float:
         """Returns the pseudo-likelihood. Weights that fail it reach neither the model nor the checkpoint."""
-        score, averages = self._pseudo_likelihood(stage, self.rows), stage.averages[0]
+        score = self._pseudo_likelihood(stage, self.rows)
+        averages = stage.averages[0]
         least = _DIVERGED * len(averages["input_bias"])
         if "log_sd" in averages:
             least = float((_GAUSSIAN_DIVERGED - averages["log_sd"]).sum())

@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy, normalize
 from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number, memory_advice
-from .._rows import Rows, as_labels, as_table, check_row_order
-from .._seeds import derive_seed, private_stream, resolve_seed
+from .._data.rows import Rows, as_labels, as_table, check_row_order
+from .._seeds import derive_seed, private_rng, resolve_seed
 from ._batches import BatchOrder
 from ._run import Record
 
@@ -65,33 +65,33 @@ def fine_tune(
         raise ValueError(f"classifier must be a module with parameters, got {type(classifier).__name__}")
     if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
         raise ValueError("validation must be a pair of data and labels")
-    like, started = parameters[0], time.perf_counter()
+    like = parameters[0]
+    started = time.perf_counter()
     rows = _labelled_rows(classifier.eval(), data, labels, "data")
     held_out = None if validation is None else _labelled_rows(classifier, *validation, "validation")
     batch_size = min(check_count("batch_size", batch_size), len(rows))
     epoch_steps = math.ceil(len(rows) / batch_size)
     epochs = max(_EPOCHS, _LEAST_STEPS // epoch_steps) if epochs is None else check_count("epochs", epochs)
-    lr, smoothing = (
-        check_number("lr", lr, above=0),
-        check_number("label_smoothing", label_smoothing, at_least=0, below=1),
-    )
+    lr = check_number("lr", lr, above=0)
+    smoothing = check_number("label_smoothing", label_smoothing, at_least=0, below=1)
     adversarial = check_number("adversarial", adversarial, at_least=0)
     optimizer = torch.optim.AdamW(
         parameters, weight_decay=check_number("weight_decay", weight_decay, at_least=0), fused=True
     )
-    seed, steps, history = resolve_seed(seed), epochs * epoch_steps, []
+    seed = resolve_seed(seed)
+    steps = epochs * epoch_steps
+    history = []
     order = BatchOrder(len(rows), batch_size, derive_seed(seed, "order"), rows.table.device)
     assert rows.labels is not None
-    with private_stream(seed, like.device), torch.enable_grad():
+    with private_rng(seed, like.device), torch.enable_grad():
         for epoch in (bar := tqdm(range(1, epochs + 1), "fine-tuning", unit="epoch", disable=not progress)):
-            block, total = (
-                range((epoch - 1) * epoch_steps, epoch * epoch_steps),
-                like.new_zeros((), dtype=torch.float64),
-            )
+            block = range((epoch - 1) * epoch_steps, epoch * epoch_steps)
+            total = like.new_zeros((), dtype=torch.float64)
             classifier.train()
             for step, picks in zip(block, order.batches(block), strict=True):
                 optimizer.param_groups[0]["lr"] = lr * min(1.0, (step + 1) / (_WARM_UP * steps)) * (1 - step / steps)
-                inputs, targets = rows.take(picks).to(like), rows.labels[picks].to(like.device)
+                inputs = rows.take(picks).to(like)
+                targets = rows.labels[picks].to(like.device)
                 if adversarial:
                     inputs = _made_harder(classifier, inputs, targets, adversarial)
                 loss = cross_entropy(classifier(inputs), targets, label_smoothing=smoothing)
@@ -123,7 +123,8 @@ def _made_harder(classifier: nn.Module, inputs: Tensor, targets: Tensor, length:
 @torch.no_grad()
 def _labelled_rows(classifier: nn.Module, data: Any, labels: Any, name: str) -> Rows:
     check_row_order(data, "labels")
-    table, like = as_table(data, name), next(classifier.parameters())
+    table = as_table(data, name)
+    like = next(classifier.parameters())
     rows = Rows(table, math.prod(table.shape[1:]), name, real=True)
     try:
         classes = classifier(rows.take(rows.spread(1)).to(like)).shape[1]

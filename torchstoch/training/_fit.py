@@ -4,10 +4,10 @@ from dataclasses import asdict
 from typing import Any
 
 from .._checks import check_finite, memory_advice
-from .._files import PathLike
-from .._rows import as_labels, check_row_order
+from .._data.rows import as_labels, check_row_order
+from .._processes import ProcessGroup
 from .._seeds import resolve_seed
-from .._team import Team
+from .._storage.files import PathLike
 from ..nn import DBN, RBM, SigmoidBeliefNet
 from ..serialization import describe
 from ._checkpoint import Checkpoint
@@ -118,18 +118,21 @@ def fit(
 
     if classes or mask is not None:
         check_row_order(data, "labels" if classes else "mask")
-    engine, rows = model._backend(backend), model._rows(data, mask=mask)
+    engine = model._backend(backend)
+    rows = model._rows(data, mask=mask)
     rows.labels = as_labels(labels, len(rows), classes) if classes else None
     held_out = None if validation is None else model._rows(validation, "validation")
-    team = Team.join(engine.device) if distributed else Team()
+    processes = ProcessGroup.join(engine.device) if distributed else ProcessGroup()
     optional = {"checkpoint": checkpoint, "validation": validation, "mask": mask}
-    check_alike(team, {name: "left out" if value is None else "given" for name, value in optional.items()})
-    fingerprint = rows.fingerprint() if checkpoint is not None or team.size > 1 else ""
-    engine.team, count, fingerprint = share_out(team, model, rows, fingerprint)
+    check_alike(processes, {name: "left out" if value is None else "given" for name, value in optional.items()})
+    fingerprint = rows.fingerprint() if checkpoint is not None or processes.size > 1 else ""
+    engine.processes, count, fingerprint = share_out(processes, model, rows, fingerprint)
     rows.move_to(engine.device)
-    store = None if checkpoint is None else Checkpoint(checkpoint, team, fingerprint)
+    store = None if checkpoint is None else Checkpoint(checkpoint, processes, fingerprint)
     resumed = None if store is None or store.saved is None else store.saved["identity"]
-    seed = team.from_leader(lambda: resumed["seed"] if seed is None and resumed is not None else resolve_seed(seed))
+    seed = processes.from_leader(
+        lambda: resumed["seed"] if seed is None and resumed is not None else resolve_seed(seed)
+    )
 
     is_trained = model._is_jointly_trained() if resumed is None else resumed["epochs"] == 0
     if epochs and is_trained and resumed is None:
@@ -141,6 +144,6 @@ def fit(
         settings: Any = GibbsSettings.choose(model, count, epochs, joint_epochs, is_trained, seed)
     else:
         settings = Settings.choose(model, count, epochs, joint_epochs, is_trained, seed, **steps)
-    check_alike(team, asdict(settings))
+    check_alike(processes, asdict(settings))
     kind = Gibbs if isinstance(model, SigmoidBeliefNet) else Descent
-    return kind(model, rows, held_out, settings, engine, store, callback, progress and team.is_leader).train()
+    return kind(model, rows, held_out, settings, engine, store, callback, progress and processes.is_leader).train()

@@ -55,19 +55,21 @@ class Gibbs(Run):
     chain: Chain
 
     def _train_stage(self, name: str, layer: int | None, saved: Saved) -> None:
-        backend, sweeps = self.backend, self.settings.joint_epochs if layer is None else self.settings.epochs
+        backend = self.backend
+        sweeps = self.settings.joint_epochs if layer is None else self.settings.epochs
         seed = derive_seed(self.settings.seed, name)
         done = 0 if saved is None else saved["steps"]
         with tqdm(desc=name, total=sweeps, initial=done, unit="sweep", disable=not self.progress) as bar:
             if saved is None:
-                self.chain, sums = self._start(layer, seed), []
+                self.chain = self._start(layer, seed)
+                sums = []
             else:
                 self.chain = Chain.restore(backend, saved["state"])
                 sums = [each.to(backend.device) for each in saved["state"]["sums"]]
             if saved is None and self.checkpoint is not None:  # A path that cannot be written fails now.
                 self._save(name, done, self.chain.state_dict() | {"sums": sums})
             for sweep in range(done + 1, sweeps + 1):
-                backend.reseed(derive_seed(seed, sweep, backend.team.rank))
+                backend.reseed(derive_seed(seed, sweep, backend.processes.rank))
                 generator = torch.Generator(backend.device).manual_seed(derive_seed(seed, sweep))
                 log_prob, rates = self.chain.sweep(generator, layer is None or sweep > _UNSHRUNK_SWEEPS)
                 kept = max(sweep - sweeps // 2, 1)  # During the burn-in, the latest draw stands alone.
@@ -86,20 +88,24 @@ class Gibbs(Run):
 
     @torch.no_grad()
     def _start(self, layer: int | None, seed: int) -> Chain:
-        backend, rows, team = self.backend, self.rows, self.backend.team
+        backend = self.backend
+        rows = self.rows
+        processes = self.backend.processes
         # Grey values are drawn once, as a posterior is of fixed data.
-        backend.reseed(derive_seed(seed, "start", team.rank))
-        layers, top_bias = self.model._layers(), self.model.top_bias.detach()
+        backend.reseed(derive_seed(seed, "start", processes.rank))
+        layers = self.model._layers()
+        top_bias = self.model.top_bias.detach()
         if layer is None:
             visible = backend.join([rows.draw(backend, picks) for picks in rows.chunks(len(rows))])
         else:
-            picks = torch.randperm(len(rows), generator=derive_generator(seed))[: team.portion(_LAYER_ROWS)]
-            visible, layers = self.chain.hidden[0] if layer else rows.draw(backend, picks), layers[layer : layer + 1]
+            picks = torch.randperm(len(rows), generator=derive_generator(seed))[: processes.portion(_LAYER_ROWS)]
+            visible = self.chain.hidden[0] if layer else rows.draw(backend, picks)
+            layers = layers[layer : layer + 1]
             top_bias = top_bias.new_full((layers[0].in_features,), _TOP_BIAS)
         weights = [Weights.at(each.weight, each.bias) for each in layers]
         if not layers[0].bias.any():
             rates = backend.to_tensor(visible, layers[0].out_features).mean(0)
-            team.average(rates)
+            processes.average(rates)
             weights[0].values[:, -1] = rates.logit(0.5 / (1 + min(self.settings.rows, _LAYER_ROWS)))
         return Chain.start(backend, visible, weights, top_bias)
 

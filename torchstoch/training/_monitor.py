@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, logsigmoid
 
-from .._backends.units import GaussianUnits, softplus
-from .._rows import Rows
+from .._data.rows import Rows
 from .._seeds import derive_generator
+from .._units import GaussianUnits, softplus
 from ._stages import Stage
 
 _ROWS = 256
@@ -21,9 +21,11 @@ def pseudo_likelihood(stage: Stage, rows: Rows, seed: int) -> float:
 
     The same seed picks the same rows, bits and units, so a curve of these values is smooth.
     """
-    backend, averages = stage.backend, stage.averages[0]
+    backend = stage.backend
+    averages = stage.averages[0]
     weight, hidden_bias, visible_bias = (averages[name] for name in ("weight", "bias", "input_bias"))
-    units, examples = len(visible_bias), rows.spread(_ROWS)
+    units = len(visible_bias)
+    examples = rows.spread(_ROWS)
     backend.reseed(seed)
     visible = backend.to_tensor(stage.lift(stage.read(rows, examples), *stage.labels(rows, examples)), units)
     if isinstance(stage.units, GaussianUnits):

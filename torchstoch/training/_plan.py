@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from .._backends.interface import Step
 from .._checks import check_count, check_number
+from .._kernels.belief_nets.interface import Step
 from ..nn import DBN, RBM
 
 # Chosen on validation rows; docs/belief-nets.md has the reasons.
@@ -79,10 +79,8 @@ class Settings:
     ) -> "Settings":
         """Check what was given, and fill in the rest."""
         batch_size = _BATCH_SIZE if batch_size is None else check_count("batch_size", batch_size)
-        is_deep, default_epochs = (
-            len(model.sizes) > 2,
-            max(1, round(_STEPS * min(_BATCH_SIZE, batch_size, rows) / rows)),
-        )
+        is_deep = len(model.sizes) > 2
+        default_epochs = max(1, round(_STEPS * min(_BATCH_SIZE, batch_size, rows) / rows))
         epochs = (
             (0 if is_trained else default_epochs) if epochs is None else check_count("epochs", epochs, int(not is_deep))
         )

@@ -46,9 +46,12 @@ class Weights:
         """From the sums of `Inference.moments`."""
         size = self.values.shape[1]
         places = torch.arange(size, device=squares.device)
-        later, earlier = places.maximum(places[:, None]), places.minimum(places[:, None])
-        unpack, rows = (later * (later + 1) // 2 + earlier).flatten(), max(1, _CHUNK_ENTRIES // size**2)
-        priors, drawn = pad(self.precisions, (0, 1), value=BIAS_SD**-2), []
+        later = places.maximum(places[:, None])
+        earlier = places.minimum(places[:, None])
+        unpack = (later * (later + 1) // 2 + earlier).flatten()
+        rows = max(1, _CHUNK_ENTRIES // size**2)
+        priors = pad(self.precisions, (0, 1), value=BIAS_SD**-2)
+        drawn = []
         noises = torch.empty_like(self.values).normal_(generator=generator)
         for square, shift, prior, old, noise in zip(
             *(each.split(rows) for each in (squares, shifts, priors, self.values, noises)), strict=True

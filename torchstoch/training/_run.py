@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .._backends.interface import Backend
-from .._rows import Rows
+from .._data.rows import Rows
+from .._kernels.belief_nets.interface import Backend
 from ..nn._belief_net import BeliefNet
 from ._checkpoint import Checkpoint
 
@@ -43,11 +43,14 @@ class Run(ABC):
         layers = range(len(self.model.sizes) - 1 if self.settings.epochs else 0)
         plan: dict[str, int | None] = {f"layer {layer + 1}": layer for layer in layers}
         plan |= {"joint": None} if self.settings.joint_epochs else {}
-        self.started, names, saved = time.perf_counter(), list(plan), None
+        self.started = time.perf_counter()
+        names = list(plan)
+        saved = None
         if self.checkpoint is not None:
             self.checkpoint.begin(self.model, asdict(self.settings))
             if (saved := self.checkpoint.saved) is not None:
-                self.history, names = saved["history"], names[names.index(saved["stage"]) :]
+                self.history = saved["history"]
+                names = names[names.index(saved["stage"]) :]
                 self.started -= saved["seconds"]
         try:
             for name in names:
@@ -66,7 +69,7 @@ class Run(ABC):
                 {str(key): float(value) for key, value in extra.items()} if isinstance(extra, Mapping) else {}
             )
 
-        self.history.append(self.backend.team.from_leader(complete))
+        self.history.append(self.backend.processes.from_leader(complete))
 
     def _is_save_due(self, is_last: bool) -> bool:
         return self.checkpoint is not None and (is_last or self.checkpoint.is_due())

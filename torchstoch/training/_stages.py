@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.interface import Backend, Layer, Learner, LearnerState, States, Step, initial_state
-from .._backends.units import BINARY, GaussianUnits, Units
-from .._rows import Rows
+from .._data.rows import Rows
+from .._kernels.belief_nets.interface import Backend, Layer, Learner, LearnerState, States, Step, initial_state
+from .._units import BINARY, GaussianUnits, Units
 from ..nn import DBN, RBM
 from ..optim._weights import polyak_share
 from ._plan import Settings
@@ -46,7 +46,8 @@ class Stage(ABC):
     labelled: DBN | None = None
 
     def __init__(self, backend: Backend, settings: Settings) -> None:
-        self.backend, self.settings = backend, settings
+        self.backend = backend
+        self.settings = settings
 
     @abstractmethod
     def learn(self, data: States, sweeps: int, step: Step, labels: Tensor | None = None) -> None: ...
@@ -82,7 +83,7 @@ class Stage(ABC):
     def start(self, rows: Rows) -> None:
         """Begin at the model's weights, with chains that start at the data."""
         self._build(self._initial_states(rows))
-        starts = rows.spread(self.backend.team.portion(self.settings.chains))
+        starts = rows.spread(self.backend.processes.portion(self.settings.chains))
         self.chains = self.machine.sample(self.lift(self.read(rows, starts), *self.labels(rows, starts)))
         self.averages = [
             {name: self.backend.cast(value).clone() for name, value in parameters.items()}
@@ -124,7 +125,7 @@ class Stage(ABC):
             ],
             "averages": [{name: value.cpu() for name, value in averages.items()} for averages in self.averages],
             "averaged_blocks": self.averaged_blocks,
-            "chains": torch.cat(self.backend.team.gather(chains)),
+            "chains": torch.cat(self.backend.processes.gather(chains)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -133,7 +134,7 @@ class Stage(ABC):
             {name: self.backend.cast(value) for name, value in averages.items()} for averages in state["averages"]
         ]
         self.averaged_blocks = state["averaged_blocks"]
-        self.chains = self.backend.draw(state["chains"].chunk(self.backend.team.size)[self.backend.team.rank])
+        self.chains = self.backend.draw(state["chains"].chunk(self.backend.processes.size)[self.backend.processes.rank])
 
 
 class LayerStage(Stage):
@@ -146,7 +147,8 @@ class LayerStage(Stage):
         machines = _machines(model)
         self.trained = [machines[index]]
         samplers = model._samplers(backend)[:index] if isinstance(model, DBN) else []
-        self.below, self.first_down = [up for up, _ in samplers], samplers[0][1] if index else None
+        self.below = [up for up, _ in samplers]
+        self.first_down = samplers[0][1] if index else None
         directed = model._directed_layers() if isinstance(model, DBN) else []
         self.tied_weight = directed[index][1].weight if index < len(directed) else None
         self.units = BINARY if index else model._units
@@ -185,16 +187,15 @@ class JointStage(Stage):
 
     def __init__(self, backend: Backend, settings: Settings, model: DBN) -> None:
         super().__init__(backend, settings)
-        self.model, self.labelled, directed = (
-            model,
-            model if model.classes else None,
-            [*model.recognition, *model.generative],
-        )
+        self.model = model
+        self.labelled = model if model.classes else None
+        directed = [*model.recognition, *model.generative]
         self.trained = [_machines(model)[-1], *(dict(layer.named_parameters()) for layer in directed)]
 
     def _build(self, states: list[LearnerState]) -> None:
         super()._build(states)
-        kinds, learner = [units for _, _, units in self.model._directed_layers()], self.backend.layer_learner
+        kinds = [units for _, _, units in self.model._directed_layers()]
+        learner = self.backend.layer_learner
         self.below = [learner(state, inputs=units) for state, units in zip(states[1:], kinds, strict=False)]
         self.generative = [
             learner(state, outputs=units) for state, units in zip(states[-len(kinds) :], kinds, strict=True)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._backends.interface import Backend, States
-from .._backends.units import GaussianUnits, Units
-from .._rows import Rows
+from .._data.rows import Rows
+from .._kernels.belief_nets.interface import Backend, States
+from .._units import GaussianUnits, Units
 
 _ROWS = 20_000  # Enough to place a bias within a few steps of its best value.
 _HIDDEN_BIAS = -2.0  # Sparse hidden units learn better features, and make sweeps cheaper.
@@ -30,7 +30,7 @@ def set_biases(
     on = backend.cast(torch.zeros_like(machine["input_bias"]))
     for picks in rows.chunks(_ROWS):
         on += backend.to_tensor(lifted(picks), len(on)).sum(0)
-    backend.team.average(rates := (on + 0.5) / (min(len(rows), _ROWS) + 1))
+    backend.processes.average(rates := (on + 0.5) / (min(len(rows), _ROWS) + 1))
     machine["input_bias"].copy_(rates.logit())
 
 
@@ -43,7 +43,7 @@ def _mean_and_sd(rows: Rows, backend: Backend) -> tuple[Tensor, Tensor]:
 
     def mean_of(function: Callable[[Tensor], Tensor]) -> Tensor:
         sums = [function(rows.take(picks).to(backend.device, torch.float64)).sum(0) for picks in rows.chunks(len(rows))]
-        backend.team.average(mean := torch.stack(sums).sum(0) / len(rows))
+        backend.processes.average(mean := torch.stack(sums).sum(0) / len(rows))
         return mean
 
     mean = mean_of(lambda values: values)

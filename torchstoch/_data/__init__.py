@@ -1,0 +1,1 @@
+"""Users' arrays, frames and files go in, and rows come out."""

@@ -1,0 +1,265 @@
+"""A user's data, in whatever form it came, as checked rows of probabilities."""
+
+import math
+import warnings
+import zlib
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler, SubsetRandomSampler
+
+from .._kernels.belief_nets.interface import Backend, States
+
+_CHUNK_ENTRIES = 2**21  # Whole-data passes convert this many entries at a time, never a full copy.
+
+
+def as_tensor(data: Any, name: str) -> Tensor:
+    """A tensor or anything that NumPy reads, as a real tensor; it shares their memory where it can."""
+    if np.ma.is_masked(data):
+        raise ValueError(f"{name} is a masked array, whose hidden values would be used; fill them in first")
+    if not isinstance(data, Tensor):
+        try:
+            array = np.asarray(data)
+            if not array.dtype.isnative or min(array.strides, default=0) < 0:
+                array = array.astype(array.dtype.newbyteorder("="), order="C")
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # It is only read.
+                data = torch.from_numpy(array)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{name} must be a tensor or a rectangular array of numbers, and this {type(data).__name__} "
+                "is neither; convert it, and leave out any labels"
+            ) from None
+    if data.is_complex():
+        raise ValueError(f"{name} must hold real numbers, got {data.dtype}")
+    # PyTorch can do little with the wider unsigned types but convert them.
+    return data.float() if data.dtype in (torch.uint16, torch.uint32, torch.uint64) else data
+
+
+def check_reals(values: Tensor, name: str) -> None:
+    if not values.isfinite().all():
+        remedy = "" if name == "validation" else ", or give fit or impute a mask"
+        raise ValueError(f"{name} contains NaN or infinite values; drop those rows{remedy}")
+
+
+def check_probabilities(values: Tensor, name: str, slack: float = 0.0) -> None:
+    """Refuse values outside [0, 1], with the remedy that their range suggests."""
+    if values.numel() == 0:
+        return
+    low, high = map(float, values.detach().aminmax())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        check_reals(values, name)
+    if low < -slack or high > 1 + slack:
+        if low < -slack:
+            remedy = "undo any standardisation, rescale it to [0, 1], or build the model with visible='gaussian'"
+        else:
+            remedy = "divide 8-bit pixels by 255, or turn counts into 0 and 1 with (x > 0)"
+        raise ValueError(f"{name} must lie in [0, 1] for binary units, but runs from {low:.7g} to {high:.7g}; {remedy}")
+
+
+def as_mask(mask: Any, shape: torch.Size) -> Tensor:
+    """`mask` as bools with a row for each example of data of this shape. One row serves for all."""
+    known = as_tensor(mask, "mask").detach().to_dense()
+    size = math.prod(shape[1:])
+    if known.dtype != torch.bool and not ((known == 0) | (known == 1)).all():
+        raise ValueError("mask must be True or 1 where a value is known and False or 0 in the gaps, but has others")
+    if known.numel() != size and (known.shape[:1] != shape[:1] or known.numel() != shape[0] * size):
+        raise ValueError(
+            f"mask has shape {tuple(known.shape)}, which is neither the data's, {tuple(shape)}, nor a row's"
+        )
+    return known.bool().reshape(-1, size).expand(shape[0], size)
+
+
+def as_labels(labels: Any, rows: int, classes: int) -> Tensor:
+    numbers = as_tensor(labels, "labels").detach()
+    if numbers.shape != (rows,):
+        raise ValueError(f"labels has shape {tuple(numbers.shape)}, but there are {rows} rows; give one number a row")
+    whole = numbers.long()
+    if not ((whole == numbers) & (whole >= 0) & (whole < classes)).all():
+        raise ValueError(
+            f"labels must be whole numbers from 0 to {classes - 1}, but run from {numbers.min()} to {numbers.max()}; "
+            "number the classes with numpy.unique(labels, return_inverse=True)"
+        )
+    return whole
+
+
+class Rows:
+    """Examples that have been checked against a model's visible layer. Sparse data stays sparse.
+
+    Attributes:
+        real: They are values for Gaussian units, and not probabilities.
+        known: With a mask, its rows. The data is then a dense copy, whose gaps hold their columns' means.
+        labels: If the user of these rows has set any.
+    """
+
+    def __init__(self, data: Any, units: int, name: str = "data", *, real: bool = False, mask: Any = None) -> None:
+        self.name = name
+        self.units = units
+        self.real = real
+        self.known: Rows | None = None
+        self.labels: Tensor | None = None
+        table = as_table(data, name)
+        if table.ndim == 0 or len(table) == 0:
+            raise ValueError(f"{name} has no rows")
+        if table.ndim < 2 or math.prod(table.shape[1:]) != units:
+            raise ValueError(
+                f"{name} has shape {tuple(table.shape)} but the model has {units} visible units; "
+                f"give one example a row, each with {units} values"
+            )
+        self.sparse = table.layout != torch.strided
+        if self.sparse and table.ndim > 2:
+            raise ValueError(f"sparse {name} must have two dimensions, got shape {tuple(table.shape)}")
+        if mask is not None:
+            known = as_mask(mask, table.shape).to(table.device)
+            self.known = Rows(known, units, "mask")
+            self.sparse = False
+            table = table.to_dense().flatten(1).where(known, 0).to(torch.promote_types(table.dtype, torch.float32))
+            torch.where(known, table, table.sum(0) / known.sum(0).clamp(min=1), out=table)
+        self._hold(table if self.sparse else table.flatten(1))
+        extremes = [torch.stack(chunk.aminmax()) for chunk in self._value_chunks() if chunk.numel()]
+        (check_reals if real else check_probabilities)(torch.cat(extremes) if extremes else self.values, name)
+
+    def _hold(self, table: Tensor) -> None:
+        self.table = to_csr(table) if self.sparse else table
+        self.values = self.table.values() if self.sparse else self.table
+        self.longest_row = int(self.table.crow_indices().diff().max()) if self.sparse else self.units
+
+    def keep_shard(self, rank: int, size: int) -> None:
+        """Keep every `size`th row, from row `rank` on."""
+        picks = torch.arange(rank, len(self), size, device=self.table.device)
+        self._hold(self.table.to_sparse_coo().index_select(0, picks) if self.sparse else self.table[rank::size])
+        self.labels = None if self.labels is None else self.labels[rank::size]
+        if self.known is not None:
+            self.known.keep_shard(rank, size)
+
+    def move_to(self, device: torch.device) -> None:
+        """Data that would take over half of a GPU's free memory stays where it is, and goes over in batches."""
+        size = self.values.nbytes + (self.table.col_indices().nbytes if self.sparse else 0)
+        if self.table.device != device and (device.type != "cuda" or size < torch.cuda.mem_get_info(device)[0] / 2):
+            self._hold(self.table.to(device))
+        self.labels = None if self.labels is None else self.labels.to(self.table.device)
+        if self.known is not None:
+            self.known.move_to(self.table.device)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def _value_chunks(self) -> tuple[Tensor, ...]:
+        return self.values.split(_CHUNK_ENTRIES if self.sparse else self.chunk_rows)
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(1, _CHUNK_ENTRIES // self.units)
+
+    def is_binary(self) -> bool:
+        return all(((chunk == 0) | (chunk == 1)).all() for chunk in self._value_chunks())
+
+    def take(self, rows: Tensor) -> Tensor:
+        """Some rows, dense."""
+        rows = rows.to(self.table.device, non_blocking=self.table.is_cuda)
+        return take_sparse_rows(self.table, rows, self.longest_row) if self.sparse else self.table[rows]
+
+    def draw(self, backend: Backend, rows: Tensor) -> States:
+        """Some rows as states; each call draws grey values afresh."""
+        if self.real:
+            return backend.cast(self.take(rows))
+        return backend.draw(self.take(rows)) if self.sparse else backend.draw(self.table, rows)
+
+    def spread(self, count: int) -> Tensor:
+        """The indices of `count` evenly spaced rows; rows repeat if there are fewer."""
+        return torch.arange(count) * len(self) // count
+
+    def chunks(self, limit: int) -> Iterator[Tensor]:
+        """The indices of at most `limit` evenly spaced rows, in pieces that are small when dense."""
+        yield from self.spread(min(limit, len(self))).split(self.chunk_rows)
+
+    def fingerprint(self) -> str:
+        """Tells one data set from another."""
+        indices = [self.table.crow_indices().long(), self.table.col_indices().long()] if self.sparse else []
+        checksum = 0
+        for piece in chain(
+            indices, [] if self.labels is None else [self.labels], (chunk.float() for chunk in self._value_chunks())
+        ):
+            checksum = zlib.crc32(piece.contiguous().numpy(force=True).data, checksum)
+        mask = "" if self.known is None else f" and a mask of {self.known.fingerprint()}"
+        return f"{len(self)} rows with checksum {checksum:08x}{mask}"
+
+
+def take_sparse_rows(table: Tensor, rows: Tensor, longest_row: int) -> Tensor:
+    """Some rows of a CSR table, dense. All are padded to one length, or a GPU would have to wait for the host."""
+    row_starts = table.crow_indices()
+    values = table.values()
+    entries = row_starts[rows, None] + torch.arange(longest_row, device=rows.device)
+    is_real = entries < row_starts[rows + 1, None]
+    entries *= is_real
+    dense = values.new_zeros(len(rows), table.shape[1])
+    return dense.scatter_add_(1, table.col_indices()[entries].long(), values[entries].masked_fill(~is_real, 0))
+
+
+def to_csr(table: Tensor) -> Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        return table if table.layout == torch.sparse_csr else table.to_sparse_coo().coalesce().to_sparse_csr()
+
+
+def as_table(data: Any, name: str) -> Tensor:
+    """`as_tensor`, which also reads SciPy's sparse arrays, Datasets and DataLoaders."""
+    listed = isinstance(data, list) and len(data) > 0 and isinstance(data[0], tuple)
+    if listed or isinstance(data, DataLoader | Dataset):
+        return _read_dataset(data, name)
+    if hasattr(data, "tocoo"):  # SciPy's sparse arrays, without importing SciPy.
+        entries = data.tocoo()
+        indices = torch.from_numpy(np.stack([entries.row, entries.col]))
+        return torch.sparse_coo_tensor(indices, as_tensor(entries.data, name), entries.shape, check_invariants=True)
+    return as_tensor(data, name).detach()
+
+
+def _read_dataset(source: Any, name: str) -> Tensor:
+    """Read each example of a Dataset, a DataLoader or a list of tuples once, and drop the labels."""
+
+    def unlabelled(item: Any) -> Tensor:
+        has_label = isinstance(item, tuple | list) and not np.isscalar(item[0])
+        return as_tensor(item[0] if has_label else item, f"each example of {name}").detach()
+
+    if isinstance(source, DataLoader):
+        batches = [unlabelled(batch) for batch in _in_order(source)]
+    else:
+        items = source if isinstance(source, IterableDataset) else map(source.__getitem__, range(len(source)))
+        batches = [unlabelled(item)[None] for item in items]
+    if len(shapes := {tuple(batch.shape[1:]) for batch in batches}) > 1:
+        raise ValueError(f"the examples of {name} differ in shape, {sorted(shapes)[:3]}; resize them to one")
+    return torch.cat(batches) if batches else torch.empty(0)
+
+
+def _covers_all(loader: DataLoader[Any]) -> bool:
+    sampler: Any = loader.sampler
+    return type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(sampler.data_source)
+
+
+def check_row_order(data: Any, partner: str) -> None:
+    """Refuse data whose rows would not line up with those of the argument `partner`."""
+    if isinstance(data, DataLoader) and not (data.batch_size is not None and _covers_all(data)):
+        raise ValueError(
+            f"data is a DataLoader with its own sampler, so {partner} cannot be matched to its rows; pass a tensor"
+        )
+
+
+def _in_order(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """`loader` without shuffling or a dropped batch, which would make each reading another table."""
+    sampler: Any = loader.sampler
+    is_subset = type(sampler) is SubsetRandomSampler
+    if loader.batch_size is None or not (_covers_all(loader) or is_subset):
+        return loader
+    return DataLoader(
+        loader.dataset,
+        loader.batch_size,
+        sampler=sorted(map(int, sampler.indices)) if is_subset else None,
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+        generator=torch.Generator(),
+    )

@@ -1,0 +1,120 @@
+"""Products of binary states with a matrix: list the units that are on, and add up their rows.
+
+States are `words[row, tile]`, one bit a unit and 32 units a tile. A matrix is `panels[tile, 32 * unit + lane]`:
+the 32 columns of a tile lie together, so that a panel stays in cache while many rows of states use it. Each
+panel ends in a row of zeros, with which lists are padded.
+
+Panels hold float32, or for training whole numbers (see `rounded`), which take half the cache and half the
+additions.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, overload
+from numpy.typing import NDArray
+
+from ...simd.compiler import allocating, inline
+from ...simd.lanes import INT32, WIDTH, Lanes, address, broadcast, full, load, prefetch, store
+from .rounded import GROUP, sum_rounded_rows
+
+Floats = NDArray[np.float32]
+Panels = NDArray[Any]
+Words = NDArray[np.uint32]
+Lists = NDArray[np.uint32]  # In each row: offsets into a panel, then at least two groups of its zero row's.
+
+NEVER_ON = -1e30  # The bias of the units that fill up the last tile.
+_BLOCK_ROWS = 128  # Enough to pay for fetching a panel, and few enough for their lists to stay in cache.
+
+_BIT_COUNTS = np.array([byte.bit_count() for byte in range(256)], np.uint8)
+# For each byte, the offsets of the rows that it turns on, packed into eight bytes.
+_BIT_OFFSETS = (
+    np.array(
+        [[WIDTH * bit for bit in sorted(range(8), key=lambda bit: not byte >> bit & 1)] for byte in range(256)],
+        np.uint8,
+    )
+    .view(np.uint64)[:, 0]
+    .copy()
+)
+
+
+@intrinsic
+def _store_offsets(_: Any, lists: Any, index: Any, packed: Any, origin: Any) -> Any:
+    """Write the eight bytes of `packed`, each plus `origin`, from `lists[index]` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        offsets = ir.VectorType(INT32, 8)
+        widened = builder.zext(builder.bitcast(values[2], ir.VectorType(ir.IntType(8), 8)), offsets)
+        shifted = builder.add(widened, broadcast(builder, values[3], 8))
+        builder.store(shifted, address(context, builder, signature, values, offsets), align=4)
+
+    return types.none(lists, index, types.uint64, types.uint32), generate
+
+
+@inline
+def block_count(rows: int, threads: int) -> int:
+    """Into how many blocks to cut `rows` rows, so that each thread gets as many."""
+    return min(rows, threads * -(-rows // (threads * _BLOCK_ROWS)))
+
+
+@allocating
+def empty_lists(rows: int, tiles: int) -> Lists:
+    return np.empty((rows, tiles * WIDTH + 2 * GROUP), np.uint32)
+
+
+@inline
+def list_active(words: Words, start: int, lists: Lists) -> None:
+    """Fill each row of `lists` with the units that are on, for the rows of `words` from `start` on."""
+    tiles = words.shape[1]
+    for row in range(len(lists)):
+        length = 0
+        for tile in range(tiles):
+            word = words[start + row, tile]
+            for shift in range(0, WIDTH, 8):
+                byte = word >> shift & 255
+                _store_offsets(lists, (row, length), _BIT_OFFSETS[byte], (tile * WIDTH + shift) * WIDTH)
+                length += _BIT_COUNTS[byte]
+        for padding in (0, GROUP):
+            _store_offsets(lists, (row, length + padding), 0, tiles * WIDTH * WIDTH)
+
+
+def sum_rows(panels: Panels, tile: int, lists: Lists, row: int) -> Lanes:
+    """The sum of the rows of one panel that one list names."""
+    even = full(0)
+    odd = full(0)
+    at = np.uint64(0)  # Unsigned indices spare Numba's test for negative ones.
+    # Given a length, LLVM would unroll this loop, and each list would cost several mispredicted branches.
+    while lists[row, at] != panels.shape[1] - WIDTH:
+        even += load(panels, (tile, lists[row, at]))
+        odd += load(panels, (tile, lists[row, at + np.uint64(1)]))
+        even += load(panels, (tile, lists[row, at + np.uint64(2)]))
+        odd += load(panels, (tile, lists[row, at + np.uint64(3)]))
+        at += np.uint64(4)
+    return even + odd
+
+
+def _sum_whole_rows(panels: Panels, tile: int, lists: Lists, row: int) -> Lanes:
+    result = full(0)
+    at = np.uint64(0)
+    while lists[row, at] != panels.shape[1] - WIDTH:
+        result += sum_rounded_rows(panels, (tile,), lists, (row, at))
+        at += np.uint64(GROUP)
+    return result
+
+
+@overload(sum_rows, jit_options={"forceinline": True})
+def _choose_sum(panels: Panels, tile: int, lists: Lists, row: int) -> Any:
+    return sum_rows if panels.dtype == types.float32 else _sum_whole_rows
+
+
+@inline
+def compute_fields(panels: Panels, scale: float, bias: Floats, tile: int, lists: Lists, fields: Floats) -> None:
+    """Write b + Wx for one tile of each listed row, and meanwhile fetch the next panel."""
+    share = min(panels.shape[1] // (WIDTH * len(lists)) + 1, 32)
+    offset = load(bias, (tile * WIDTH,))
+    for row in range(len(lists)):
+        for unit in range(row * share, (row + 1) * share):
+            prefetch(panels, (tile + 1, unit * WIDTH))
+        store(fields, (row,), offset + scale * sum_rows(panels, tile, lists, row))

@@ -1,0 +1,1 @@
+"""The kernels of the linear models and of low-rank factorization."""

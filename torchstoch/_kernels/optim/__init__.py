@@ -1,0 +1,1 @@
+"""The fused CPU steps of the optimizers."""
