@@ -1,4 +1,4 @@
-"""An RBM for scikit-learn's pipelines and searches. It needs the extra `torchstoch[sklearn]`."""
+"""An RBM for scikit-learn's pipelines and searches."""
 
 from typing import Any
 
@@ -10,15 +10,13 @@ from sklearn.utils.validation import check_is_fitted, check_random_state, valida
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ._checks import check_count, check_number
-from ._data.rows import Rows
-from ._warn import warn
-from .nn import RBM
-from .nn._rbm import INITIAL_WEIGHT_SD
-from .training import fit
-from .training._plan import default_lr
-
-__all__ = ["BernoulliRBM"]
+from .._checks import check_count, check_number
+from .._data.rows import Rows
+from .._warn import warn
+from ..nn import RBM
+from ..nn._rbm import INITIAL_WEIGHT_SD
+from ..training import fit
+from ..training._plan import default_lr
 
 _USUAL_RATE = 0.1
 _SLACK = 0.5  # New rows often fall a little outside the range that a scaler was fitted to.
