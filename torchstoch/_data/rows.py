@@ -13,12 +13,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler, SubsetRandomSampler
 
 from .._kernels.belief_nets.interface import Backend, States
+from .frames import frame_numbers, is_frame, is_series
 
 _CHUNK_ENTRIES = 2**21  # Whole-data passes convert this many entries at a time, never a full copy.
 
 
 def as_tensor(data: Any, name: str) -> Tensor:
-    """A tensor or anything that NumPy reads, as a real tensor; it shares their memory where it can."""
+    """A tensor, a frame or anything that NumPy reads, as a real tensor; it shares their memory where it can."""
+    if is_frame(data) or is_series(data):
+        data = frame_numbers(data, name)
     if np.ma.is_masked(data):
         raise ValueError(f"{name} is a masked array, whose hidden values would be used; fill them in first")
     if not isinstance(data, Tensor):
