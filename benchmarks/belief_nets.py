@@ -14,7 +14,7 @@ from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN, RBM, SigmoidBeliefNet
 from torchstoch.training import fit
 from torchstoch.training._chain import Chain
-from torchstoch.training._posterior import Weights
+from torchstoch.training._posterior import LayerDraw
 
 QUIET = {"seed": 0, "progress": False}
 
@@ -24,10 +24,10 @@ def sweep_rows(bits: Tensor, unit: float) -> Iterator[list[str]]:
     torch.manual_seed(0)
     fit(net := SigmoidBeliefNet([784, 200]), bits, epochs=20, joint_epochs=0, **QUIET)
     layer, compiled, times = net.generative[0], net._backend("numba"), {}
-    start = Chain.start(compiled, compiled.draw(bits), [Weights.at(layer.weight, layer.bias)], net.top_bias.detach())
+    start = Chain.start(compiled, compiled.draw(bits), [LayerDraw.at(layer.weight, layer.bias)], net.top_bias.detach())
     hidden = compiled.to_tensor(start.hidden[0], 200)
     for name in ("numba", "torch"):
-        engine, weights = net._backend(name), [Weights.at(layer.weight, layer.bias)]
+        engine, weights = net._backend(name), [LayerDraw.at(layer.weight, layer.bias)]
         chain = Chain(engine, engine.draw(bits), weights, start.top_bias, [engine.draw(hidden)])
         times[name] = seconds(partial(chain.sweep, torch.Generator().manual_seed(0)))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

@@ -14,15 +14,12 @@ from report import chosen_parts, median_seconds, print_table, seconds
 from torch import Tensor
 
 from torchstoch import datasets
-from torchstoch._kernels.belief_nets import select_backend
-from torchstoch._kernels.belief_nets.interface import Step, initial_state
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import RBM
-from torchstoch.training import fit
+from torchstoch.training import PCD, fit
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 SWEEPS = 10
-STEP = Step(rate=1e-3, square_share=1e-3, offset_share=0.1, weight_decay=1e-4, epsilon=3e-3)
 PUBLISHED = -86.34
 
 
@@ -36,34 +33,49 @@ def finished(work: Callable[[], object], times: int = 1) -> Callable[[], None]:
     return run
 
 
-def pcd_step(backend: str, visible: int, hidden: int, batch: int, compiled: bool = False) -> Callable[[], None]:
-    """One step as `fit` takes it: draw a batch, sweep the chains, update."""
-    rbm, data = RBM(visible, hidden, device=DEVICE), torch.rand(4 * batch, visible, device=DEVICE) / 4
-    engine, rows = select_backend(backend, rbm.weight), torch.randperm(len(data), device=DEVICE)[:batch]
-    learner = engine.machine_learner(initial_state(rbm.weight, rbm.hidden_bias, rbm.visible_bias))
-    chains = learner.sample(engine.draw(data, rows))
+def plain_step(visible: int, hidden: int, batch: int, compiled: bool = False) -> Callable[[], None]:
+    """One step of PCD as one would write it in PyTorch, with the same rule but no centering."""
+    data = torch.rand(4 * batch, visible, device=DEVICE) / 4
+    rows = torch.randperm(len(data), device=DEVICE)[:batch]
+    parameters = [0.01 * torch.randn(shape, device=DEVICE) for shape in [(hidden, visible), (hidden,), (visible,)]]
+    squares = [torch.ones_like(parameter) for parameter in parameters]
+    chains = torch.zeros(batch, hidden, device=DEVICE)
+    weight, hidden_bias, visible_bias = parameters
 
-    def learn(bits: Tensor, sweeps: int, step: Step) -> None:
-        if (moved := learner.learn(bits, chains, sweeps, step)[1]) is not chains:
-            chains.copy_(moved)
+    def step() -> None:
+        bits = data[rows].bernoulli()
+        latents = chains
+        for _ in range(SWEEPS):
+            negatives = torch.addmm(visible_bias, latents, weight).sigmoid().bernoulli()
+            probabilities = torch.addmm(hidden_bias, negatives, weight.T).sigmoid()
+            latents = probabilities.bernoulli()
+        chains.copy_(latents)
+        errors = torch.cat([-torch.addmm(hidden_bias, bits, weight.T).sigmoid(), probabilities]) / batch
+        gradients = [errors.T @ torch.cat([bits, negatives]), errors.sum(0), negatives.mean(0) - bits.mean(0)]
+        for parameter, square, gradient in zip(parameters, squares, gradients, strict=True):
+            parameter.addcdiv_(gradient, square.lerp_(gradient.square() + 1e-5, 1e-3).sqrt(), value=-1e-3)
 
-    if compiled:  # Without fixed addresses, a step that changes its state in place would get no graph.
-        for tensor in [chains, *(state := learner.state).values()]:
-            torch._dynamo.mark_static_address(tensor)
-        # The layers' own tensors are aliases of the state, which would also keep Inductor from making a graph.
-        learner.up.field = lambda inputs: torch.addmm(state["bias"], inputs, state["weight"].T)
-        learner.down.field = lambda inputs: torch.addmm(state["input_bias"], inputs, state["weight"])
-    run = torch.compile(learn, mode="reduce-overhead", dynamic=False) if compiled else engine.replayed(learn)
-    return lambda: run(engine.draw(data, rows), SWEEPS, STEP)
+    if not compiled:
+        return step
+    # Without fixed addresses, a step that changes its state in place would get no graph.
+    for tensor in [data, rows, chains, *parameters, *squares]:
+        torch._dynamo.mark_static_address(tensor)
+    return torch.compile(step, mode="reduce-overhead", dynamic=False)
+
+
+def our_step(backend: str, visible: int, hidden: int, batch: int) -> Callable[[], None]:
+    data = torch.rand(batch, visible, device=DEVICE) / 4
+    trainer = PCD(RBM(visible, hidden, device=DEVICE), gibbs_steps=SWEEPS, lr=1e-3, backend=backend)
+    return lambda: trainer.step(data)
 
 
 def step_row(visible: int, hidden: int, batch: int, times: int) -> list[str]:
     torch.set_float32_matmul_precision("high")  # TF32.
     half = torch.randn(4096, 4096, device=DEVICE, dtype=torch.bfloat16)
     contenders = {
-        "plain": pcd_step("torch", visible, hidden, batch),
-        "compiled": pcd_step("torch", visible, hidden, batch, compiled=True),
-        "triton": pcd_step("triton", visible, hidden, batch),
+        "plain": plain_step(visible, hidden, batch),
+        "compiled": plain_step(visible, hidden, batch, compiled=True),
+        "triton": our_step("triton", visible, hidden, batch),
         "product": lambda: half @ half,
     }
     measured = median_seconds({name: finished(work, times) for name, work in contenders.items()}, rounds=5)

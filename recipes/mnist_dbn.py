@@ -19,12 +19,20 @@ import torchstoch
 from torchstoch import cli, datasets, plots
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN
+from torchstoch.optim import DecayingSGD, PolyakAveraging
 from torchstoch.training import fit
 
 NAMED_DATA = {"mnist": datasets.mnist, "fashion-mnist": datasets.fashion_mnist, "kmnist": datasets.kmnist}
+OPTIMIZERS: dict[str, Any] = {
+    "default": None,
+    "sgd": lambda parameters: PolyakAveraging(DecayingSGD(parameters, lr=0.05, power=0), eta=8),
+    "adam": lambda parameters: PolyakAveraging(torch.optim.Adam(parameters, lr=0.002), eta=8),
+}
 CHECKPOINTS = ("pretraining.checkpoint", "joint.checkpoint")
 PICTURES = 200
 SAMPLE_SWEEPS = 20_000
+
+History = list[dict[str, Any]]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--data", default="mnist", help=f"{', '.join(NAMED_DATA)}, or an IDX or .npy file of images")
     add("--test-data", type=Path, help="a file of test images; otherwise a seventh of a --data file is held out")
     add("--batch-size", type=cli.count(1), default=250, help="rows in each step")
+    add("--optimizer", choices=OPTIMIZERS, default="default", help="the rule for every stage; each keeps an average")
     add("--backend", choices=["auto", "numba", "torch", "triton"], default="auto", help="the kernels to use")
     cli.add_resume_flags(parser)
     return parser.parse_args()
@@ -62,6 +71,56 @@ def load_data(arguments: argparse.Namespace) -> tuple[Tensor, Tensor]:
     return images[:-count], images[-count:]
 
 
+def rough_likelihood(dbn: DBN, train: Tensor, epochs: int, seed: int) -> Any:
+    """Return a callback that adds a quick estimate of the likelihood to about ten records of the history."""
+    probe = datasets.binarize(train[:: len(train) // 500 + 1], seed=0)
+    spacing = math.ceil(epochs / 100) * math.ceil(min(epochs, 100) / 10)  # The history has at most 100 records.
+
+    def callback(record: dict[str, Any]) -> dict[str, float]:
+        if record["epoch"] % spacing and record["epoch"] < epochs:
+            return {}
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # It is known to be rough.
+            estimate = log_likelihood(dbn, probe, chains=64, steps=2000, samples=50, seed=seed, progress=False)
+        return {"training log-likelihood (rough)": estimate.value}
+
+    return callback
+
+
+def train_dbn(dbn: DBN, train: Tensor, arguments: argparse.Namespace) -> tuple[DBN, list[History]]:
+    """Train `dbn`, and return a copy from before joint training, with the history of each call of `fit`."""
+    settings = {
+        "batch_size": arguments.batch_size,
+        "optimizer": OPTIMIZERS[arguments.optimizer],
+        "seed": arguments.seed,
+        "backend": arguments.backend,
+    }
+    first, second = (arguments.out / name for name in CHECKPOINTS)
+    histories = [fit(dbn, train, epochs=arguments.epochs, joint_epochs=0, checkpoint=first, **settings)]
+    pretrained = copy.deepcopy(dbn)
+    epochs = histories[0][-1]["epoch"] if arguments.joint_epochs is None else arguments.joint_epochs
+    if len(arguments.hidden) > 1 and epochs > 0:
+        callback = rough_likelihood(dbn, train, epochs, arguments.seed)
+        histories.append(
+            fit(dbn, train, epochs=0, joint_epochs=epochs, checkpoint=second, callback=callback, **settings)
+        )
+    return pretrained, histories
+
+
+def draw(dbn: DBN, train: Tensor, history: History, arguments: argparse.Namespace) -> None:
+    torch.manual_seed(arguments.seed)
+    samples = dbn.sample(PICTURES, SAMPLE_SWEEPS, probabilities=True, backend=arguments.backend)
+    features = dbn.get_parameter("generative.0.weight").T if len(dbn.generative) else dbn.top.weight
+    shape = train.squeeze(1).shape[1:] if train.squeeze(1).ndim == 3 else None
+    figures = {
+        "data": plots.images(train[:: max(len(train) // PICTURES, 1)][:PICTURES], shape=shape, title="Training data"),
+        "features": plots.images(features[:PICTURES], shape=shape, signed=True, title="First-layer features"),
+        "samples": plots.images(samples, shape=shape, title=f"Samples, each after {SAMPLE_SWEEPS:,} sweeps from noise"),
+        "training": plots.history(history),
+    }
+    for name, figure in figures.items():
+        plots.save(figure, arguments.out / f"{name}.png")
+
+
 def main() -> None:
     started = time.perf_counter()
     arguments = parse_arguments()
@@ -74,60 +133,24 @@ def main() -> None:
     train, test = load_data(arguments)
     if test[0].numel() != train[0].numel():
         raise ValueError(f"--test-data has {test[0].numel()} values an example, but --data has {train[0].numel()}")
-    # The bits are the same for every --seed, so that runs can be compared.
-    test = datasets.binarize(test, seed=0)
+    test = datasets.binarize(test, seed=0)  # The bits are the same for every --seed, so that runs can be compared.
     cli.forget_earlier_run(arguments, CHECKPOINTS)
 
     torch.manual_seed(seed)
     dbn = DBN([train[0].numel(), *arguments.hidden]).to(arguments.device)
-    history: list[dict[str, Any]] = []
-    training_seconds = 0.0
-
-    def train_stage(checkpoint: str, **settings: Any) -> None:
-        """The clocks also count the training that a checkpoint holds."""
-        nonlocal started, training_seconds
-        begun = time.perf_counter()
-        settings |= {"batch_size": arguments.batch_size, "seed": seed, "backend": backend}
-        history.extend(fit(dbn, train, checkpoint=out / checkpoint, **settings))
-        training_seconds += history[-1]["seconds"]
-        started -= max(0, history[-1]["seconds"] - (time.perf_counter() - begun))
-
-    train_stage(CHECKPOINTS[0], epochs=arguments.epochs, joint_epochs=0)
-    pretrained_dbn = copy.deepcopy(dbn)
-
-    joint_epochs = history[-1]["epoch"] if arguments.joint_epochs is None else arguments.joint_epochs
-    if trains_jointly := len(arguments.hidden) > 1 and joint_epochs > 0:
-        probe = datasets.binarize(train[:: len(train) // 500 + 1], seed=0)
-
-        def rough_likelihood(record: dict[str, Any]) -> dict[str, float]:
-            spacing = math.ceil(joint_epochs / 100) * math.ceil(min(joint_epochs, 100) / 10)  # At most 100 records.
-            if record["epoch"] % spacing and record["epoch"] < joint_epochs:
-                return {}
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # It is known to be rough.
-                estimate = log_likelihood(dbn, probe, chains=64, steps=2000, samples=50, seed=seed, progress=False)
-            return {"training log-likelihood (rough)": estimate.value}
-
-        train_stage(CHECKPOINTS[1], epochs=0, joint_epochs=joint_epochs, callback=rough_likelihood)
+    training_started = time.perf_counter()
+    pretrained_dbn, histories = train_dbn(dbn, train, arguments)
+    training_seconds = sum(history[-1]["seconds"] for history in histories)
+    resumed_seconds = max(0, training_seconds - (time.perf_counter() - training_started))
+    history = [record for each in histories for record in each]
     if not cli.is_leader():
         return
     torchstoch.save(dbn, out / "model.pt")
     pretrained = log_likelihood(pretrained_dbn, test, seed=seed, backend=backend)
-    final = log_likelihood(dbn, test, seed=seed, backend=backend) if trains_jointly else pretrained
+    final = log_likelihood(dbn, test, seed=seed, backend=backend) if len(histories) > 1 else pretrained
+    draw(dbn, train, history, arguments)
 
-    torch.manual_seed(seed)
-    samples = dbn.sample(PICTURES, SAMPLE_SWEEPS, probabilities=True, backend=backend)
-    features = dbn.get_parameter("generative.0.weight").T if len(dbn.generative) else dbn.top.weight
-    shape = train.squeeze(1).shape[1:] if train.squeeze(1).ndim == 3 else None
-    figures = {
-        "data": plots.images(train[:: max(len(train) // PICTURES, 1)][:PICTURES], shape=shape, title="Training data"),
-        "features": plots.images(features[:PICTURES], shape=shape, signed=True, title="First-layer features"),
-        "samples": plots.images(samples, shape=shape, title=f"Samples, each after {SAMPLE_SWEEPS:,} sweeps from noise"),
-        "training": plots.history(history),
-    }
-    for name, figure in figures.items():
-        plots.save(figure, out / f"{name}.png")
-
-    seconds = time.perf_counter() - started
+    seconds = time.perf_counter() - started + resumed_seconds
     metrics = {
         "test_log_likelihood": final.value,
         "test_log_likelihood_stderr": final.stderr,
@@ -140,6 +163,7 @@ def main() -> None:
         "training_rows": len(train),
         "test_rows": len(test),
         "sizes": dbn.sizes,
+        "optimizer": arguments.optimizer,
         "seed": seed,
         "device": str(arguments.device),
         "history": history,

@@ -13,7 +13,8 @@ from triton.backends.compiler import GPUTarget
 
 from torchstoch._kernels.belief_nets.cuda.backend import TritonBackend
 from torchstoch._kernels.belief_nets.cuda.launching import Launcher
-from torchstoch._kernels.belief_nets.interface import Step, initial_state
+from torchstoch._kernels.belief_nets.interface import Offsets, Step
+from torchstoch._units import Weights
 
 
 def launch_everything(rows, visible, hidden):
@@ -24,7 +25,9 @@ def launch_everything(rows, visible, hidden):
     machine = engine.machine(weight, hidden_bias, visible_bias)
     machine.free_energy(machine.gibbs(data, 1))
     machine.anneal(data, torch.empty(3), visible_bias)
-    engine.machine_learner(initial_state(weight, hidden_bias, visible_bias)).learn(data, states, 2, step)
+    learner = engine.machine_learner(weights := Weights(weight, hidden_bias, visible_bias))
+    contrast = learner.contrast(data, learner.advance(states, 2))
+    learner.descend(contrast, Weights(*map(torch.empty_like, weights)), Offsets(visible_bias, hidden_bias), step)
 
 
 def compile_launch(kernel, programs, arguments, constants):

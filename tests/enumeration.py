@@ -23,6 +23,14 @@ def randomised(model, seed=0, scale=1.0):
     return model
 
 
+def teacher():
+    """An RBM whose units are all on half the time, so that independent columns fall far short of it."""
+    rbm = randomised(RBM(8, 4), scale=2)
+    rbm.visible_bias.data = -rbm.weight.data.sum(0) / 2
+    rbm.hidden_bias.data = -rbm.weight.data.sum(1) / 2
+    return rbm
+
+
 def array(tensor):
     return tensor.detach().double().numpy(force=True)
 

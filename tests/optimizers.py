@@ -8,6 +8,7 @@ from torchstoch.optim import (
     SGLD,
     SVRG,
     AutoSGD,
+    CenteredAdam,
     DecayingSGD,
     ExponentialAveraging,
     Pegasos,
@@ -22,6 +23,7 @@ RULES = {
     "SVRG": lambda params: SVRG(params, 0.1, weight_decay=0.01),
     "SAGA": lambda params: SAGA(params, 0.1, PARTS, weight_decay=0.01),
     "AutoSGD": AutoSGD,
+    "CenteredAdam": lambda params: CenteredAdam(params, 0.05, weight_decay=0.01),
     "SGLD": lambda params: SGLD(params, 0.1, 10_000, weight_decay=0.01, seed=0),
 }
 WRAPPERS = {

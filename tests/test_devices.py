@@ -14,11 +14,11 @@ import torchstoch
 from torchstoch import cli, optim
 from torchstoch._data.rows import Rows
 from torchstoch._kernels.belief_nets import select_backend
-from torchstoch._kernels.belief_nets.interface import Step, initial_state
+from torchstoch._units import Weights
 from torchstoch.likelihood import log_likelihood, log_partition
 from torchstoch.nn import DBN, RBM, ContrastiveDivergence, SigmoidBeliefNet
 from torchstoch.training import fit
-from torchstoch.training._stages import Stage
+from torchstoch.training._trainer import Trainer
 
 needs_cuda_build = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this PyTorch has no CUDA support")
 
@@ -55,16 +55,14 @@ def test_no_step_of_training_or_sampling_leaves_the_gpu_or_reads_from_it():
         rbm, data = RBM(6, 4, device="cuda").requires_grad_(False), torch.rand(20, 6, device="cuda")
         engine = select_backend("auto", rbm.weight)
         machine = engine.machine(rbm.weight, rbm.hidden_bias, rbm.visible_bias)
-        visible, step = engine.draw(data, torch.arange(5)), Step(0.1, 0.1, 0.1, 0.1, 0.1)
+        visible = engine.draw(data, torch.arange(5))
         hidden = machine.up.sample(visible)
-        directed = engine.layer_learner(initial_state(rbm.weight, rbm.hidden_bias))
-        directed.learn(visible, hidden, step)
+        directed = engine.layer_learner(Weights(rbm.weight, rbm.hidden_bias))
+        learner = engine.machine_learner(Weights(rbm.weight, rbm.hidden_bias, rbm.visible_bias))
         results = [
-            *engine.machine_learner(initial_state(rbm.weight, rbm.hidden_bias, rbm.visible_bias)).learn(
-                visible, hidden, 2, step
-            ),
+            *learner.gradient(learner.contrast(visible, learner.advance(hidden, 2))).weights,
             *machine.anneal(visible, torch.linspace(0, 1, 3), rbm.visible_bias),
-            directed.read("weight"),
+            directed.gradient(directed.contrast(visible, hidden)).weights.weight,
             rbm.gibbs(data, 2),
             rbm.sample(3, 4),
             rbm.sample_visible(rbm.sample_hidden(data)),
@@ -108,7 +106,7 @@ def test_running_out_of_memory_names_a_setting_and_the_checkpoint_stands(tmp_pat
 
     data, path = torch.rand(50, 6), tmp_path / "run.pt"
     with monkeypatch.context() as patch:
-        patch.setattr(Stage, "average", run_out)
+        patch.setattr(Trainer, "end_block", run_out)
         patch.setattr("torchstoch.likelihood._partition.Annealer", run_out)
         with pytest.raises(SystemExit, match="error: the GPU ran out of memory; lower batch_size or chains"):
             cli.run(lambda: fit(RBM(6, 4), data, epochs=2, checkpoint=path, progress=False))

@@ -6,10 +6,12 @@ from enumeration import randomised
 from torch.nn.parallel import DistributedDataParallel
 
 from torchstoch._kernels.belief_nets import select_backend
-from torchstoch._kernels.belief_nets.interface import Step, initial_state
+from torchstoch._kernels.belief_nets.interface import Offsets, Step
 from torchstoch._processes import ProcessGroup
+from torchstoch._units import Weights
 from torchstoch.nn import DBN, RBM, ContrastiveDivergence, SigmoidBeliefNet
-from torchstoch.training import fit
+from torchstoch.optim import SGLD, PolyakAveraging
+from torchstoch.training import PCD, fit
 
 SETTINGS = {"epochs": 8, "seed": 0, "progress": False}
 BACKENDS = ["numba", "torch", *["triton"] * (not torch.cuda.is_available())]
@@ -31,10 +33,16 @@ def one_step(backend, processes, part):
     rbm.visible_bias.copy_(200 * randomised(RBM(40, 35)).visible_bias.sign())
     engine = select_backend(backend, rbm.weight)
     engine.processes = processes
-    learner = engine.machine_learner(state := initial_state(rbm.weight, rbm.hidden_bias, rbm.visible_bias))
+    weights = Weights(rbm.weight, rbm.hidden_bias, rbm.visible_bias)
+    learner = engine.machine_learner(weights)
     data = (torch.arange(12)[:, None] * torch.arange(40) % 7 < torch.arange(12)[:, None] / 2).float()[part]
-    learner.learn(engine.draw(data), engine.draw(torch.zeros(3, 35)), 1, Step(0.1, 0.5, 0.5, 0.01, 0.1))
-    return {name: learner.read(name).clone() for name in state}
+    contrast = learner.contrast(engine.draw(data), learner.advance(engine.draw(torch.zeros(3, 35)), 1))
+    if not engine.is_fused:
+        gradient = learner.gradient(contrast, 0.01)
+        return [*gradient.weights, *gradient.means]
+    squares, offsets = Weights(*map(torch.zeros_like, weights)), Offsets(torch.zeros(40), torch.zeros(35))
+    learner.descend(contrast, squares, offsets, Step(0.1, 0.5, 0.5, 0.01, 0.1))
+    return [each.detach() for each in (*weights, *squares, *offsets)]
 
 
 def train_in_every_way(rank, folder):
@@ -48,6 +56,17 @@ def train_in_every_way(rank, folder):
         model, calls = DBN([8, 8, 6]), []
         history = fit(model, rows, callback=calls.append, checkpoint=folder / f"{name}{rank}.pt", **SETTINGS)
         results[name] = model, history, len(calls)
+
+    def noisy(parameters):
+        return PolyakAveraging(SGLD(parameters, 0.3, 10**6), eta=8)
+
+    fit(model := DBN([8, 8, 6]), data, optimizer=noisy, checkpoint=folder / "own.pt", **SETTINGS)
+    results["own optimizer"] = model
+
+    trainer, part = PCD(model := RBM(8, 8), steps=600), data[10_000:] if rank else data[:10_000]
+    for _ in range(600):
+        trainer.step(part[torch.randint(len(part), (100,))])
+    results["pcd"] = model
 
     loss = DistributedDataParallel(ContrastiveDivergence(RBM(8, 8), steps=3, persistent=True))
     optimizer = torch.optim.Adam(loss.parameters(), 0.03)

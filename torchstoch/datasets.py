@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ._data.array_files import read_array
-from ._data.rows import as_tensor, check_probabilities
+from ._data.rows import as_tensor
 from ._seeds import derive_generator, resolve_seed
 from ._storage.files import PathLike
+from ._units.binary import check_probabilities
 from ._warn import warn
 
 __all__ = ["binarize", "fashion_mnist", "kmnist", "mnist", "read"]

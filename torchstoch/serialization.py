@@ -6,20 +6,22 @@ import torch
 
 from ._storage.archives import Format
 from ._storage.files import PathLike
-from .nn import DBN, RBM, SigmoidBeliefNet
-from .nn._belief_net import BeliefNet
+from ._storage.model_format_1 import migrate_from_format_1
+from .nn._belief_net import BeliefNet, check_model
 
 __all__ = ["load", "save"]
 
-_FORMAT = Format("torchstoch", "torchstoch.save")
-_KINDS: dict[str, Any] = {"RBM": RBM, "DBN": DBN, "SigmoidBeliefNet": SigmoidBeliefNet}
+_FORMAT = Format("torchstoch", "torchstoch.save", (migrate_from_format_1,))
 
 
 def save(model: BeliefNet, path: PathLike) -> None:
     """Write `model` to `path`, atomically. The file holds only tensors and plain values.
 
+    A model that could not be loaded as it is, such as one with tensors of its own, is refused.
+
     Example:
         >>> import tempfile
+        >>> from torchstoch.nn import RBM
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     save(RBM(6, 3), f"{folder}/rbm.pt")
         ...     load(f"{folder}/rbm.pt")
@@ -29,43 +31,52 @@ def save(model: BeliefNet, path: PathLike) -> None:
 
 
 def load(path: PathLike, *, device: torch.device | str = "cpu") -> Any:
-    """Read the model in a file from `save`, or in a checkpoint from `fit`. No code in the file is run."""
+    """Read the model at `path`, from `save` or a checkpoint of `fit`, onto `device`. No code in the file is run."""
     return read_file(path)[0].to(device)
 
 
-def describe(model: BeliefNet) -> dict[str, Any]:
-    """The kind of a model, the sizes of its layers, and the other arguments that build it."""
-    for kind, build in _KINDS.items():
-        if isinstance(model, build):
-            return {"kind": kind, "sizes": list(model.sizes), "options": model._options}
-    raise ValueError(f"model must be an RBM, a DBN or a SigmoidBeliefNet, got {type(model).__name__}")
+def _nets_in(model: BeliefNet) -> dict[str, BeliefNet]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, BeliefNet)}
 
 
-def _empty_model(description: dict[str, Any]) -> BeliefNet:
-    # On the meta device, false sizes allocate nothing and the global random stream stays as it is.
-    kind = description["kind"]
-    sizes = description["sizes"]
-    return _KINDS[kind](*(sizes if kind == "RBM" else [sizes]), **description["options"], device="meta")
+def _build(contents: dict[str, Any]) -> BeliefNet:
+    model = BeliefNet._kinds[contents["kind"]]._empty(contents["sizes"], contents["options"])
+    model.load_state_dict(contents["parameters"], assign=True)
+    nets = _nets_in(model)
+    for name, stages in contents["trained"].items():
+        nets[name]._record = frozenset(stages)
+    return model
 
 
 def write_file(path: PathLike, model: BeliefNet, training: dict[str, Any] | None = None) -> None:
-    description = describe(model)
-    # A view would drag its whole storage into the file.
-    parameters = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
-    if extra := parameters.keys() ^ _empty_model(description).state_dict().keys():
+    """Write a model, with the state of its `training` if the file is a checkpoint."""
+    check_model(model)
+    state = model._plain_state()
+    if extra := sorted(model.state_dict().keys() - state.keys()):
         raise ValueError(
-            f"this {type(model).__name__} differs from a plain {description['kind']} in {', '.join(sorted(extra))}, "
+            f"this {type(model).__name__} differs from a plain {model._kind} in {', '.join(extra)}, "
             "so the file could not be loaded; use torch.save(model.state_dict(), path)"
         )
-    _FORMAT.write(path, description | {"parameters": parameters, "training": training})
+    contents = model._description() | {
+        # A view would drag its whole storage into the file.
+        "parameters": {name: value.to("cpu", copy=True) for name, value in state.items()},
+        "trained": {name: sorted(net._record) for name, net in _nets_in(model).items() if net._record is not None},
+        "training": training,
+    }
+    try:
+        _build(contents)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[-1].strip()
+        raise ValueError(f"model's tensors do not fit each other, so the file could not be loaded: {cause}") from None
+    _FORMAT.write(path, contents)
 
 
 def read_file(path: PathLike) -> tuple[BeliefNet, dict[str, Any] | None]:
-    """The model, on the CPU, and the state of training if the file is a checkpoint."""
+    """Return the model, on the CPU, and the state of training if the file is a checkpoint."""
     contents = _FORMAT.read(path)
     try:
-        model = _empty_model(contents)
-        model.load_state_dict(contents["parameters"], assign=True)
-        return model, contents["training"]
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        return _build(contents), contents["training"]
+    except ValueError as error:
+        raise ValueError(f"{path} describes a model that cannot be built here: {error}") from error
+    except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged: its parameters do not fit its model; restore a copy") from error

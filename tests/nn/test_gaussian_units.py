@@ -9,11 +9,9 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 import torchstoch
-from torchstoch._kernels.belief_nets.interface import Step, initial_state
 from torchstoch.likelihood import log_likelihood, log_partition
 from torchstoch.nn import DBN, RBM, ContrastiveDivergence
-from torchstoch.training import fit
-from torchstoch.training._plan import layer_share
+from torchstoch.training import PCD, fit
 
 
 def small(model=None):
@@ -89,14 +87,12 @@ def test_a_mean_and_a_sample_are_separate_calls():
         rbm.gibbs(noise, backend="numba")
 
 
-def test_the_learners_step_for_the_sd_is_along_autograds_gradient():
+def test_the_learners_gradient_for_the_sd_is_autograds():
     rbm = small().double()
-    data, engine = rbm.sample(50, 5) + 1, rbm._backend("torch")
-    (-rbm.free_energy(data).mean()).backward()
-    state = initial_state(rbm.weight, rbm.hidden_bias, rbm.visible_bias, rbm.gaussian.log_sd)
-    learner = engine.machine_learner(state | {"least_log_sd": torch.full((3,), -9.0)}, rbm.gaussian)
-    learner.learn(data, torch.zeros(2, 4).double(), 1, Step(1e-3, 0, 0, 0, 0))
-    torch.testing.assert_close((learner.read("log_sd") - rbm.gaussian.log_sd) / 1e-3, rbm.gaussian.log_sd.grad)
+    data, trainer = rbm.sample(50, 5) + 1, PCD(rbm)
+    trainer.backward(trainer.sample(data))
+    expected = torch.autograd.grad(rbm.free_energy(data).mean(), rbm.gaussian.log_sd)[0]
+    torch.testing.assert_close(rbm.gaussian.log_sd.grad, expected)
 
 
 @pytest.mark.parametrize("sizes", [[3, 8], [3, 8, 4]])
@@ -148,7 +144,8 @@ def test_it_trains_in_a_users_loop():
 
 def test_only_the_gaussian_layer_takes_a_smaller_step():
     net = DBN([100, 900, 900], visible="gaussian")
-    assert [layer_share(net, 0), layer_share(net, 1), layer_share(DBN([100, 900]), 0)] == [0.1, 1, 1]
+    trainers = [PCD(net, stage="layer 1"), PCD(net, stage="layer 2"), PCD(DBN([100, 900]))]
+    assert [trainer._stage.lr_factor() for trainer in trainers] == [0.1, 1, 1]
 
 
 def test_a_column_whose_mean_dwarfs_its_spread_keeps_the_spread():

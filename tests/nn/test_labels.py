@@ -25,7 +25,7 @@ def examples(count):
 def with_each_label(dbn):
     """P(v, label), from the enumeration of the top RBM."""
     top = enumeration.marginal(dbn.top).reshape(2 ** dbn.sizes[-2], -1)
-    codes = enumeration.codes(dbn._label_units(torch.arange(dbn.classes)))
+    codes = enumeration.codes(dbn._stack().labels.encode(torch.arange(dbn.classes)))
     return top[:, codes].T @ np.exp(enumeration.log_conditional(dbn.generative[0]))
 
 

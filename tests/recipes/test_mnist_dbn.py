@@ -54,7 +54,7 @@ def test_resuming_after_ctrl_c_gives_the_same_model(run, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):  # noqa: PT012
-        patch.setattr(JointStage, "learn", interrupt)
+        patch.setattr(JointStage, "comparisons", interrupt)
         run()
     run("--resume")
     run("--out", "unbroken")
@@ -93,3 +93,11 @@ def test_the_bare_command_lists_the_recipes(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["torchstoch", "mnist"])
     with pytest.raises(SystemExit, match="no recipe 'mnist'; choose from"):
         main()
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_each_optimizer_trains_and_is_part_of_the_run(run, tmp_path, optimizer):
+    run("--optimizer", optimizer, "--epochs", "100")
+    assert json.loads((tmp_path / "out" / "metrics.json").read_text())["test_log_likelihood"] > -195
+    with pytest.raises(SystemExit, match="its optimizer is"):
+        run("--resume", "--epochs", "100")

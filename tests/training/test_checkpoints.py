@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from enumeration import randomised
 import torchstoch
 from torchstoch.nn import DBN, RBM
 from torchstoch.training import _checkpoint, fit
-from torchstoch.training._stages import Stage
+from torchstoch.training._settings import Settings
+from torchstoch.training._trainer import Trainer
 
 SETTINGS = {"epochs": 2, "batch_size": 7, "chains": 5, "seed": 0, "progress": False}
 
@@ -42,15 +44,15 @@ def without_times(history):
 def test_a_run_interrupted_in_every_block_equals_an_unbroken_one(data, path, backend, monkeypatch):
     unbroken = new_dbn()
     expected = fit(unbroken, data, backend=backend, **SETTINGS)
-    average, blocks = Stage.average, []
+    average, blocks = Trainer.end_block, []
 
-    def interrupt_every_other_block(stage):
-        average(stage)
-        blocks.append(stage)
+    def interrupt_every_other_block(trainer):
+        average(trainer)
+        blocks.append(trainer)
         if len(blocks) % 2 == 0:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Stage, "average", interrupt_every_other_block)
+    monkeypatch.setattr(Trainer, "end_block", interrupt_every_other_block)
     for attempt in range(100):
         resumed = new_dbn(attempt)
         try:
@@ -170,3 +172,20 @@ def test_divergence_names_the_step_size_and_leaves_sound_weights(data, path, lr,
         fit(rbm, data, lr=lr, checkpoint=path, backend=backend, **SETTINGS)
     for model in (rbm, torchstoch.load(path)):
         assert model.weight.abs().max() < 10
+
+
+@pytest.mark.usefixtures("_every_block")
+def test_a_run_resumes_with_its_own_constants_and_defaults(data, path, monkeypatch):
+    def interrupt(record):
+        if record["stage"] == "layer 2":
+            raise KeyboardInterrupt
+
+    fit(unbroken := new_dbn(), data, **SETTINGS)
+    with pytest.raises(KeyboardInterrupt):
+        fit(new_dbn(), data, checkpoint=path, callback=interrupt, **SETTINGS)
+    choose = Settings.choose
+    monkeypatch.setattr(Settings, "choose", lambda *given, **named: replace(choose(*given, **named), eps=1, eta=2))
+    fit(resumed := new_dbn(), data, checkpoint=path, **SETTINGS)
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+    fit(changed := new_dbn(), data, **SETTINGS)
+    assert not torch.equal(changed.top.weight, unbroken.top.weight)

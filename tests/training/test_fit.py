@@ -10,7 +10,7 @@ from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN, RBM
 from torchstoch.training import fit
 from torchstoch.training._batches import BatchOrder
-from torchstoch.training._stages import Stage
+from torchstoch.training._trainer import Trainer
 
 
 def divergence(truth, model):
@@ -25,7 +25,7 @@ def independent_log_likelihood(train, test):
 
 @pytest.mark.parametrize("make", [lambda: RBM(8, 8), lambda: DBN([8, 8, 6, 6])])
 def test_a_small_distribution_is_learned(make, backend):
-    teacher, model = randomised(RBM(8, 4), scale=2), make()
+    teacher, model = enumeration.teacher(), make()
     fit(model, enumeration.draw_rows(teacher, 20_000), epochs=15, seed=0, progress=False, backend=backend)
     assert divergence(enumeration.marginal(teacher), model) < 0.05
 
@@ -88,13 +88,13 @@ def test_a_second_fit_keeps_the_joint_training():
 
 
 def test_the_result_is_the_average_of_the_iterates(monkeypatch):
-    iterates, average = [], Stage.average
+    iterates, average = [], Trainer.end_block
 
-    def watch(stage):
-        iterates.append(stage.machine.read("weight").clone())
-        average(stage)
+    def watch(trainer):
+        iterates.append(trainer.parameters[0].detach().clone())
+        average(trainer)
 
-    monkeypatch.setattr(Stage, "average", watch)
+    monkeypatch.setattr(Trainer, "end_block", watch)
     rbm = RBM(6, 4)
     fit(rbm, torch.rand(50, 6), epochs=4, eta=2, progress=False)
     # With eta = 2, iterate k has the weight k.

@@ -12,7 +12,7 @@ from scipy.special import expit, logit
 
 from torchstoch._kernels.belief_nets import select_backend
 from torchstoch.training._chain import Chain
-from torchstoch.training._posterior import Weights
+from torchstoch.training._posterior import LayerDraw
 
 SIZES, ROWS, SWEEPS = (6, 2, 2), 6, 3
 
@@ -22,7 +22,7 @@ def weights_from_the_prior(random, outputs, inputs):
     phi = random.gamma(0.5, 1 / omega, inputs)
     zeta = random.gamma(0.5, 1 / random.gamma(0.5, 1 / phi, (outputs, inputs)))
     values = np.column_stack([random.normal(0, np.sqrt(zeta)), random.normal(0, 3, outputs)])
-    return Weights(*(torch.tensor(each, dtype=torch.float64) for each in (values, 1 / zeta, phi, omega)))
+    return LayerDraw(*(torch.tensor(each, dtype=torch.float64) for each in (values, 1 / zeta, phi, omega)))
 
 
 def below(random, weights, causes):

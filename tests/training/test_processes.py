@@ -55,7 +55,7 @@ def test_ranks_agree_and_reach_the_likelihood_of_one_process(ranks, folder, shar
     assert abs(exact_likelihood(model) - mean) < enumeration.MOST_STANDARD_ERRORS * spread < 0.2
 
     assert not (folder / f"{shards}1.pt").exists()
-    chains = torch.load(folder / f"{shards}0.pt")["training"]["state"]["chains"]
+    chains = torch.load(folder / f"{shards}0.pt")["training"]["state"]["trainer"]["chains"]
     assert len(chains) == 250
     assert not torch.equal(*chains.chunk(2))
     with pytest.raises(ValueError, match=r"its (number of processes is 2, not 1|data is)"):
@@ -67,6 +67,12 @@ def test_contrastive_divergence_works_in_a_users_ddp_loop(ranks, likelihoods_of_
     assert torch.equal(rbm.weight, other.weight)
     assert not torch.equal(chains, other_chains)
     assert exact_likelihood(rbm) > likelihoods_of_one_process.mean() - 0.1
+
+
+@pytest.mark.parametrize("way", ["own optimizer", "pcd"])
+def test_ranks_agree_with_a_noisy_optimizer_and_in_a_loop_of_their_own(ranks, way, likelihoods_of_one_process):
+    torch.testing.assert_close(*(results[way].state_dict() for results in ranks), rtol=0, atol=0)
+    assert exact_likelihood(ranks[0][way]) > likelihoods_of_one_process.mean() - 0.1
 
 
 def test_different_models_are_refused_everywhere_and_a_rank_can_train_alone(ranks):
@@ -87,14 +93,15 @@ def test_ranks_sample_one_sigmoid_belief_net(ranks, likelihoods_of_one_process):
 
 KILLER = """
 import os, runpy, signal, sys
-from torchstoch.training import _checkpoint, _stages
+from torchstoch.training import _checkpoint, _trainer
 _checkpoint.Checkpoint.is_due = lambda _: True
-average = _stages.JointStage.average
-def die_in_the_joint_stage(stage):
-    if os.environ["RANK"] == "1" and stage.averaged_blocks == 2 and "--overwrite" in sys.argv:
+end_block = _trainer.Trainer.end_block
+def die_in_the_joint_stage(trainer):
+    is_doomed = os.environ["RANK"] == "1" and "--overwrite" in sys.argv
+    if is_doomed and trainer.stage.name == "joint" and trainer.steps > 10:
         os.kill(os.getpid(), signal.SIGKILL)
-    average(stage)
-_stages.JointStage.average = die_in_the_joint_stage
+    end_block(trainer)
+_trainer.Trainer.end_block = die_in_the_joint_stage
 runpy.run_module("torchstoch", run_name="__main__")
 """
 

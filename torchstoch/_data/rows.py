@@ -1,9 +1,9 @@
-"""A user's data, in whatever form it came, as checked rows of probabilities."""
+"""A user's data, in whatever form it came, as checked rows."""
 
 import math
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -13,7 +13,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler, SubsetRandomSampler
 
 from .._kernels.belief_nets.interface import Backend, States
+from .._units import BINARY, Units
+from .._units.base import check_reals
 from .frames import frame_numbers, is_frame, is_series
+from .sparse import check_sparse, scipy_entries, take_sparse_rows, to_csr
 
 _CHUNK_ENTRIES = 2**21  # Whole-data passes convert this many entries at a time, never a full copy.
 
@@ -39,33 +42,13 @@ def as_tensor(data: Any, name: str) -> Tensor:
             ) from None
     if data.is_complex():
         raise ValueError(f"{name} must hold real numbers, got {data.dtype}")
+    check_sparse(data, name)
     # PyTorch can do little with the wider unsigned types but convert them.
     return data.float() if data.dtype in (torch.uint16, torch.uint32, torch.uint64) else data
 
 
-def check_reals(values: Tensor, name: str) -> None:
-    if not values.isfinite().all():
-        remedy = "" if name == "validation" else ", or give fit or impute a mask"
-        raise ValueError(f"{name} contains NaN or infinite values; drop those rows{remedy}")
-
-
-def check_probabilities(values: Tensor, name: str, slack: float = 0.0) -> None:
-    """Refuse values outside [0, 1], with the remedy that their range suggests."""
-    if values.numel() == 0:
-        return
-    low, high = map(float, values.detach().aminmax())
-    if not (math.isfinite(low) and math.isfinite(high)):
-        check_reals(values, name)
-    if low < -slack or high > 1 + slack:
-        if low < -slack:
-            remedy = "undo any standardisation, rescale it to [0, 1], or build the model with visible='gaussian'"
-        else:
-            remedy = "divide 8-bit pixels by 255, or turn counts into 0 and 1 with (x > 0)"
-        raise ValueError(f"{name} must lie in [0, 1] for binary units, but runs from {low:.7g} to {high:.7g}; {remedy}")
-
-
 def as_mask(mask: Any, shape: torch.Size) -> Tensor:
-    """`mask` as bools with a row for each example of data of this shape. One row serves for all."""
+    """Return `mask` as bools with a row for each example of data of this shape. One row serves for all."""
     known = as_tensor(mask, "mask").detach().to_dense()
     size = math.prod(shape[1:])
     if known.dtype != torch.bool and not ((known == 0) | (known == 1)).all():
@@ -94,42 +77,69 @@ class Rows:
     """Examples that have been checked against a model's visible layer. Sparse data stays sparse.
 
     Attributes:
-        real: They are values for Gaussian units, and not probabilities.
+        units: The kind of that layer's units, or None if the rows may hold any finite numbers.
         known: With a mask, its rows. The data is then a dense copy, whose gaps hold their columns' means.
-        labels: If the user of these rows has set any.
+        gap_activities: With a mask, the activities that stand in for gaps: the mean of each unit where it is known.
+        labels: The class of each row, if the user of these rows has set any.
     """
 
-    def __init__(self, data: Any, units: int, name: str = "data", *, real: bool = False, mask: Any = None) -> None:
+    gap_activities: Tensor
+
+    def __init__(
+        self, data: Any, columns: int, name: str = "data", *, units: Units | None = BINARY, mask: Any = None
+    ) -> None:
         self.name = name
+        self.columns = columns
         self.units = units
-        self.real = real
+        self.width = columns if units is None else units.width(columns)
         self.known: Rows | None = None
         self.labels: Tensor | None = None
         table = as_table(data, name)
         if table.ndim == 0 or len(table) == 0:
             raise ValueError(f"{name} has no rows")
-        if table.ndim < 2 or math.prod(table.shape[1:]) != units:
+        if table.ndim < 2 or math.prod(table.shape[1:]) != columns:
             raise ValueError(
-                f"{name} has shape {tuple(table.shape)} but the model has {units} visible units; "
-                f"give one example a row, each with {units} values"
+                f"{name} has shape {tuple(table.shape)} but the model has {columns} visible units; "
+                f"give one example a row, each with {columns} values"
             )
         self.sparse = table.layout != torch.strided
         if self.sparse and table.ndim > 2:
             raise ValueError(f"sparse {name} must have two dimensions, got shape {tuple(table.shape)}")
         if mask is not None:
             known = as_mask(mask, table.shape).to(table.device)
-            self.known = Rows(known, units, "mask")
+            self.known = Rows(known, columns, "mask")
             self.sparse = False
             table = table.to_dense().flatten(1).where(known, 0).to(torch.promote_types(table.dtype, torch.float32))
-            torch.where(known, table, table.sum(0) / known.sum(0).clamp(min=1), out=table)
         self._hold(table if self.sparse else table.flatten(1))
-        extremes = [torch.stack(chunk.aminmax()) for chunk in self._value_chunks() if chunk.numel()]
-        (check_reals if real else check_probabilities)(torch.cat(extremes) if extremes else self.values, name)
+        self.check(check_reals if units is None else units.check)
+        if mask is not None:
+            self.gap_activities = self._known_means()
+            torch.where(known, table, table.sum(0) / known.sum(0).clamp(min=1), out=table)
 
     def _hold(self, table: Tensor) -> None:
         self.table = to_csr(table) if self.sparse else table
         self.values = self.table.values() if self.sparse else self.table
-        self.longest_row = int(self.table.crow_indices().diff().max()) if self.sparse else self.units
+        self.longest_row = int(self.table.crow_indices().diff().max()) if self.sparse else self.columns
+
+    def check(self, check: Callable[[Tensor, str], None]) -> None:
+        """Call `check` with the rows, in pieces, and their name."""
+        if self.sparse and self.width == self.columns:  # Such units treat all columns alike, so the entries will do.
+            pieces: Iterable[Tensor] = self._value_chunks()
+        elif self.sparse:
+            pieces = map(self.take, self.chunks(len(self)))
+        else:
+            pieces = self._value_chunks()
+        for piece in pieces:
+            check(piece, self.name)
+
+    def _known_means(self) -> Tensor:
+        total = self.table.new_zeros(self.width)
+        count = self.table.new_zeros(self.width)
+        for picks in self.chunks(len(self)):
+            known = self.known_units(picks)
+            total += (self._encode(self.take(picks)) * known).sum(0)
+            count += known.sum(0)
+        return total / count.clamp(min=1)
 
     def keep_shard(self, rank: int, size: int) -> None:
         """Keep every `size`th row, from row `rank` on."""
@@ -156,32 +166,46 @@ class Rows:
 
     @property
     def chunk_rows(self) -> int:
-        return max(1, _CHUNK_ENTRIES // self.units)
-
-    def is_binary(self) -> bool:
-        return all(((chunk == 0) | (chunk == 1)).all() for chunk in self._value_chunks())
+        return max(1, _CHUNK_ENTRIES // self.width)
 
     def take(self, rows: Tensor) -> Tensor:
-        """Some rows, dense."""
+        """Return the values of some rows, dense."""
         rows = rows.to(self.table.device, non_blocking=self.table.is_cuda)
         return take_sparse_rows(self.table, rows, self.longest_row) if self.sparse else self.table[rows]
 
+    def _encode(self, values: Tensor) -> Tensor:
+        return values if self.units is None else self.units.encode(values)
+
+    def known_units(self, rows: Tensor) -> Tensor:
+        """Return, for some rows of data with a mask, which units are known, of shape (rows, width)."""
+        assert self.known is not None
+        known = self.known.take(rows)
+        return known if self.units is None else self.units.for_each_unit(known)
+
+    def activities(self, rows: Tensor) -> Tensor:
+        """Return the activities of some rows, of shape (rows, width), with `gap_activities` in their gaps."""
+        activities = self._encode(self.take(rows))
+        if self.known is None:
+            return activities
+        return activities.where(self.known_units(rows), self.gap_activities.to(activities.device))
+
     def draw(self, backend: Backend, rows: Tensor) -> States:
-        """Some rows as states; each call draws grey values afresh."""
-        if self.real:
-            return backend.cast(self.take(rows))
-        return backend.draw(self.take(rows)) if self.sparse else backend.draw(self.table, rows)
+        """Return some rows as states. Each call draws grey values and gaps afresh."""
+        assert self.units is not None
+        if self.sparse or self.known is not None:
+            return backend.states_of(self.activities(rows), self.units)
+        return backend.read(self.table, rows, self.units)
 
     def spread(self, count: int) -> Tensor:
-        """The indices of `count` evenly spaced rows; rows repeat if there are fewer."""
-        return torch.arange(count) * len(self) // count
+        """Return the indices of `count` evenly spaced rows; rows repeat if there are fewer."""
+        return torch.arange(count, device="cpu") * len(self) // count
 
     def chunks(self, limit: int) -> Iterator[Tensor]:
-        """The indices of at most `limit` evenly spaced rows, in pieces that are small when dense."""
+        """Yield the indices of at most `limit` evenly spaced rows, in pieces that are small when dense."""
         yield from self.spread(min(limit, len(self))).split(self.chunk_rows)
 
     def fingerprint(self) -> str:
-        """Tells one data set from another."""
+        """Return a text that tells this data set from others."""
         indices = [self.table.crow_indices().long(), self.table.col_indices().long()] if self.sparse else []
         checksum = 0
         for piece in chain(
@@ -192,32 +216,14 @@ class Rows:
         return f"{len(self)} rows with checksum {checksum:08x}{mask}"
 
 
-def take_sparse_rows(table: Tensor, rows: Tensor, longest_row: int) -> Tensor:
-    """Some rows of a CSR table, dense. All are padded to one length, or a GPU would have to wait for the host."""
-    row_starts = table.crow_indices()
-    values = table.values()
-    entries = row_starts[rows, None] + torch.arange(longest_row, device=rows.device)
-    is_real = entries < row_starts[rows + 1, None]
-    entries *= is_real
-    dense = values.new_zeros(len(rows), table.shape[1])
-    return dense.scatter_add_(1, table.col_indices()[entries].long(), values[entries].masked_fill(~is_real, 0))
-
-
-def to_csr(table: Tensor) -> Tensor:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        return table if table.layout == torch.sparse_csr else table.to_sparse_coo().coalesce().to_sparse_csr()
-
-
 def as_table(data: Any, name: str) -> Tensor:
-    """`as_tensor`, which also reads SciPy's sparse arrays, Datasets and DataLoaders."""
+    """Do as `as_tensor` does, and also read SciPy's sparse arrays, Datasets and DataLoaders."""
     listed = isinstance(data, list) and len(data) > 0 and isinstance(data[0], tuple)
     if listed or isinstance(data, DataLoader | Dataset):
         return _read_dataset(data, name)
     if hasattr(data, "tocoo"):  # SciPy's sparse arrays, without importing SciPy.
-        entries = data.tocoo()
-        indices = torch.from_numpy(np.stack([entries.row, entries.col]))
-        return torch.sparse_coo_tensor(indices, as_tensor(entries.data, name), entries.shape, check_invariants=True)
+        indices, values = scipy_entries(data, name)
+        return torch.sparse_coo_tensor(indices, as_tensor(values, name), data.shape, check_invariants=False)
     return as_tensor(data, name).detach()
 
 
@@ -252,7 +258,7 @@ def check_row_order(data: Any, partner: str) -> None:
 
 
 def _in_order(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """`loader` without shuffling or a dropped batch, which would make each reading another table."""
+    """Return `loader` without shuffling or a dropped batch, which would make each reading another table."""
     sampler: Any = loader.sampler
     is_subset = type(sampler) is SubsetRandomSampler
     if loader.batch_size is None or not (_covers_all(loader) or is_subset):

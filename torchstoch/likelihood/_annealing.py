@@ -29,9 +29,8 @@ class Annealer:
         self.machine = rbm._machine(backend)
         self.units = rbm._units.frozen(backend.cast)
         self.base = backend.cast(base)
-        self.base_log_partition = float(self.units.log_normalizer(self.base.double()).sum()) + rbm.n_hidden * math.log(
-            2
-        )
+        visible_terms = float(self.units.log_normalizer(self.base.double()).sum())
+        self.base_log_partition = visible_terms + rbm.n_hidden * math.log(2)
 
     def forward(self) -> tuple[float, float]:
         """log Z and its standard error. The estimate of Z is unbiased, so that of log Z tends to be low."""

@@ -11,8 +11,9 @@ from .._checks import check_choice, check_count
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Backend
 from ..nn import SigmoidBeliefNet
-from ..nn._causes import annealing_path
+from ..nn._latents import annealing_path
 from ._estimate import Estimate, log_mean_exp
+from ._request import Request
 
 _CHAINS = 2
 _STEPS = 1000
@@ -20,19 +21,17 @@ _MOST_EXACT_UNITS = 12
 _CHUNK_ENTRIES = 2**22
 
 
-@torch.no_grad()
-def directed_log_likelihood(
-    model: SigmoidBeliefNet,
-    rows: Rows,
-    backend: Backend,
-    method: str,
-    chains: int | None,
-    steps: int | None,
-    progress: bool,
-) -> Estimate:
+def directed_log_partition(model: SigmoidBeliefNet, rows: Rows | None, request: Request) -> Estimate:
+    return Estimate(0.0, 0.0, "exact")
+
+
+def directed_log_likelihood(model: SigmoidBeliefNet, rows: Rows, request: Request) -> Estimate:
+    backend = request.backend
+    method = request.method
+    progress = request.progress
     check_choice("method", method, ("auto", "exact", "ais"))
-    chains = _CHAINS if chains is None else check_count("chains", chains, 2)
-    steps = _STEPS if steps is None else check_count("steps", steps)
+    chains = _CHAINS if request.chains is None else check_count("chains", request.chains, 2)
+    steps = _STEPS if request.steps is None else check_count("steps", request.steps)
     widest = max(model.sizes[1:])
     if method == "exact" and widest > _MOST_EXACT_UNITS:
         raise ValueError(
@@ -57,11 +56,11 @@ def _anneal(
 ) -> Tensor:
     """The log-weights of chains that go from p(h) to p(h) p(v | h), by powers of the second factor."""
     visible = backend.repeat(rows.draw(backend, picks), chains)
-    causes = model._causes(backend)
-    hidden = model._from_prior(backend, causes, len(visible))
+    latents = model._latents(backend)
+    hidden = model._from_prior(backend, latents, len(visible))
     log_weights = torch.zeros(len(visible), dtype=torch.float64, device=backend.device)
     for beta, after in pairwise(annealing_path(steps)):
-        log_weights += (after - beta) * causes.sweep(hidden, model.top_bias[None], visible, beta=beta)
+        log_weights += (after - beta) * latents.sweep(hidden, model.top_bias[None], visible, beta=beta)
         bar.update(len(picks) / steps)
     return log_weights.view(len(picks), chains)
 

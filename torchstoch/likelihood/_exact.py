@@ -3,6 +3,7 @@
 import torch
 from tqdm.auto import tqdm
 
+from .._units import BINARY
 from ..nn import RBM
 
 AUTOMATIC_UNITS = 20
@@ -11,15 +12,22 @@ _CHUNK_ENTRIES = 2**17  # Small enough to stay in cache.
 
 
 def summed_units(rbm: RBM) -> int:
-    """The size of the smaller binary layer."""
-    return min(rbm.sizes) if rbm._units.kind == "binary" else rbm.n_hidden
+    """Return the size of the smaller binary layer."""
+    width, hidden = rbm._widths()
+    return int(min(rbm._units.binary_digits(width), hidden))
 
 
 def exact_log_partition(rbm: RBM, progress: bool) -> float:
     """Sum over every state of the smaller binary layer, in float64."""
-    weight, listed_bias, summed_bias = (x.detach().double() for x in (rbm.weight, rbm.hidden_bias, rbm.visible_bias))
-    if (units := summed_units(rbm)) < rbm.n_hidden:
-        weight, listed_bias, summed_bias = weight.T, summed_bias, listed_bias
+    weight = rbm.weight.detach().double()
+    listed_bias = rbm.hidden_bias.detach().double()
+    summed_bias = rbm.visible_bias.detach().double()
+    summed = rbm._units
+    units = summed_units(rbm)
+    if units < rbm.n_hidden:
+        weight = weight.T
+        listed_bias, summed_bias = summed_bias, listed_bias
+        summed = BINARY
     if units > MOST_UNITS:
         raise ValueError(
             f"method='exact' needs a layer of at most {MOST_UNITS} units, and the smaller has {units}; use method='ais'"
@@ -34,6 +42,6 @@ def exact_log_partition(rbm: RBM, progress: bool) -> float:
     log_z = weight.new_tensor(-torch.inf)
     for code in tqdm(range(0, 2**units, 2**low), "exact log Z", delay=1, leave=False, disable=not progress):
         high = (code >> positions & 1).double()
-        terms = low_terms + high @ listed_bias + rbm._units.log_normalizer(low_fields + high @ weight).sum(1)
+        terms = low_terms + high @ listed_bias + summed.log_normalizer(low_fields + high @ weight).sum(1)
         log_z = log_z.logaddexp(terms.logsumexp(0))
     return float(log_z)

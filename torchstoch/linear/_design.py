@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._checks import device_memory
-from .._data.rows import as_tensor, take_sparse_rows, to_csr
+from .._data.rows import as_tensor
+from .._data.sparse import take_sparse_rows, to_csr
 
 Order = NDArray[np.int64]
 

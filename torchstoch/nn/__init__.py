@@ -1,8 +1,8 @@
 """Belief nets, and the loss that trains an RBM in your own loop."""
 
-from ._belief_net import Imputation
 from ._contrastive_divergence import ContrastiveDivergence
 from ._dbn import DBN
+from ._imputation import Imputation
 from ._rbm import RBM
 from ._sigmoid_belief_net import SigmoidBeliefNet
 

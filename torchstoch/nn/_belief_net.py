@@ -1,41 +1,28 @@
-"""What the three models share: layer sizes, a kind of visible unit, and filling in gaps."""
+"""What all belief nets share, and what each declares to training, likelihoods and files."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
-from .._checks import check_choice, check_count, check_finite, memory_advice
+from .._checks import check_count, check_finite, memory_advice
 from .._data.rows import Rows, as_table, check_row_order
 from .._kernels.belief_nets import select_backend
 from .._kernels.belief_nets.interface import Backend, States
 from .._seeds import derive_seed, resolve_seed
-from .._units import BINARY, GaussianUnits, Units
-from ._inputs import as_probabilities, as_units
+from .._units import BINARY, Units
+from ._imputation import Imputation, Imputer
+from ._inputs import as_values
 
-_CHUNK_ENTRIES = 2**22
-_LOOKS = 10  # At each chain, in the second half of its sweeps.
+JOINT = "joint"
+"""The name of the stage that trains all layers together."""
 
 
-@dataclass(frozen=True)
-class Imputation:
-    """Data with its gaps filled in. Each tensor has the data's shape, and known values stay as they were.
-
-    Attributes:
-        mean: The expected value of each unit, given the known ones.
-        std: How far its true value may be from that, which is 0 for a known one.
-        stderr: The Monte Carlo error of `mean`, from the spread of the chains. More of them lower it.
-        draws: One whole completion from each chain, along a new first dimension.
-    """
-
-    mean: Tensor
-    std: Tensor = field(repr=False)
-    stderr: Tensor = field(repr=False)
-    draws: Tensor = field(repr=False)
+def layer_stage(index: int) -> str:
+    """Return the name of the stage that trains the weights between layers `index` and `index + 1`."""
+    return f"layer {index + 1}"
 
 
 def check_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
@@ -45,55 +32,168 @@ def check_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
     return tuple(check_count(f"sizes[{index}]", size) for index, size in enumerate(listed))
 
 
+def check_model(model: Any) -> None:
+    if not isinstance(model, BeliefNet):
+        raise ValueError(f"model must be an RBM, a DBN or a SigmoidBeliefNet, got {type(model).__name__}")
+    model._check()
+
+
 class BeliefNet(nn.Module, ABC):
-    sizes: tuple[int, ...]
+    """The base of the models. Names with an underscore are for the rest of the library.
+
+    Attributes:
+        _kind: The name of the model in files.
+        _plan: The name under which `fit` looks up how to train it.
+        _estimator: The name under which `log_likelihood` looks up how to score it.
+    """
+
+    _kind: ClassVar[str]
+    _plan: ClassVar[str]
+    _estimator: ClassVar[str]
+    _kinds: ClassVar[dict[str, type["BeliefNet"]]] = {}
+    classes = 0  # The labels that the top of the model has units for.
+    _record: frozenset[str] | None = None  # The stages that have been trained, or None if the weights came without.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "_kind" in vars(cls):
+            BeliefNet._kinds[cls._kind] = cls
+
+    # Layers and units.
+
+    @abstractmethod
+    def _widths(self) -> list[int]:
+        """Return the number of units in each layer, from the visible one up, as the biases have it."""
+
+    @abstractmethod
+    def _shapes(self) -> dict[str, tuple[Tensor, tuple[int, ...]]]:
+        """Return, by name, each tensor whose shape follows from `_widths`, with that shape."""
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The size of each layer, from the visible one up. It follows the parameters if they are resized."""
+        visible, *hidden = self._widths()
+        return self._units.columns(visible), *hidden
+
+    @sizes.setter
+    def sizes(self, _: Iterable[int]) -> None:
+        """Programs that resize the parameters may also set this, which then has nothing left to do."""
 
     @property
     def n_visible(self) -> int:
+        """The number of values in a row of data."""
         return self.sizes[0]
 
     @property
     def _units(self) -> Units:
-        units = self._modules.get("gaussian")
-        return units if isinstance(units, Units) else BINARY
+        return next((module for module in self._modules.values() if isinstance(module, Units)), BINARY)
 
-    def _set_units(self, visible: str, like: Tensor) -> None:
-        check_choice("visible", visible, ("binary", "gaussian"))
-        if visible == "gaussian":
-            self.gaussian = GaussianUnits(like.new_zeros(self.n_visible), like.new_zeros(self.n_visible))
+    def _hold_units(self, units: Units) -> None:
+        """Unless the visible units are binary, the model holds them under the name of their kind."""
+        if units.options:
+            self.add_module(units.kind, units)
 
     @property
     def _options(self) -> dict[str, Any]:
         """The constructor's arguments, other than sizes, that are not at their defaults."""
-        return {} if self._units.kind == "binary" else {"visible": self._units.kind}
+        return self._units.options
 
     @property
     def _like(self) -> Tensor:
         return next(self.parameters())
 
+    def _check(self) -> None:
+        """Refuse a model that has been changed into one that the kernels cannot run, or would run wrongly."""
+        for name, (tensor, shape) in self._shapes().items():
+            if tensor.shape != shape or 0 in shape:
+                raise ValueError(
+                    f"model's {name} has shape {tuple(tensor.shape)}, but its biases are those of layers of "
+                    f"{self._widths()} units, which need {shape}; give the weights and the biases matching shapes"
+                )
+
     def _backend(self, name: str, generator: torch.Generator | None = None) -> Backend:
+        self._check()
         return select_backend(name, self._like, generator, self._units)
 
     def _as_visible(self, values: Any, name: str = "visible", may_stall: bool = False) -> Tensor:
-        if self._units.kind == "binary":
-            return as_probabilities(values, self.n_visible, self._like, name, may_stall)
-        return as_units(values, self.n_visible, self._like, name)
+        return as_values(values, self._units, self.n_visible, self._like, name, may_stall)
 
     def _rows(self, data: Any, name: str = "data", mask: Any = None) -> Rows:
-        return Rows(data, self.n_visible, name, real=self._units.kind != "binary", mask=mask)
+        return Rows(data, self.n_visible, name, units=self._units, mask=mask)
 
-    def _is_jointly_trained(self) -> bool:
-        return False
+    # Copies.
+
+    @classmethod
+    def _empty(cls, sizes: list[int], options: dict[str, Any]) -> Self:
+        """Return a model on the meta device, where false sizes allocate nothing and no random number is drawn."""
+        return cls(sizes, **options, device="meta")
+
+    def _description(self) -> dict[str, Any]:
+        """Return the kind of the model, the sizes of its layers, and the other arguments that build it."""
+        return {"kind": self._kind, "sizes": list(self.sizes), "options": self._options}
+
+    def _plain_twin(self) -> Any:
+        """Return an empty model like this one, of the library's own class."""
+        return self._kinds[self._kind]._empty(list(self.sizes), self._options)
+
+    # How far it has been trained.
+
+    @abstractmethod
+    def _guess_record(self) -> frozenset[str]:
+        """Return the stages that weights of unknown origin seem to have had."""
+
+    def _has_trained(self, stage: str) -> bool:
+        if self._record is None:
+            self._record = self._guess_record()
+        return stage in self._record
+
+    def _mark_trained(self, stage: str) -> None:
+        if not self._has_trained(stage):
+            self._record = frozenset([*(self._record or ()), stage])
+
+    def _is_new(self) -> bool:
+        """Say whether the model is as its constructor left it, as far as random weights allow one to tell."""
+        if any(module._record for module in self.modules() if isinstance(module, BeliefNet)):
+            return False
+        return not any(value.any() for value in self._plain_state().values() if value.ndim == 1)
+
+    def _plain_state(self) -> dict[str, Tensor]:
+        """Return the entries of `state_dict` that the library's own class has."""
+        state = self.state_dict()
+        names = self._plain_twin().state_dict().keys()
+        if missing := sorted(names - state.keys()):
+            raise ValueError(
+                f"model's {missing[0]} is computed from other tensors, as after prune, weight_norm or a "
+                "parametrization; train it with ContrastiveDivergence in a loop of your own, and make it a parameter "
+                "again, with prune.remove or the like, before fit or save"
+            )
+        for name in state.keys() - names:
+            del state[name]
+        return state
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # The record travels as metadata, as a module's version does, so that the keys stay those of the tensors.
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._record is not None and hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["trained"] = sorted(self._record)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+        if any(name.startswith(prefix) for name in state_dict):
+            self._record = frozenset(local_metadata["trained"]) if "trained" in local_metadata else None
+
+    # Filling in gaps.
 
     @abstractmethod
     def _clamped_sweeps(self, backend: Backend, visible: States, known: States, warmup: int) -> Iterator[States]:
-        """The first hidden layer after each sweep of chains whose limit is the posterior given the known units.
+        """Yield the first hidden layer after each sweep of chains whose limit is the posterior given the known units.
 
         The gaps of `visible` hold a rough guess. The first `warmup` sweeps need only bring the chains close.
         """
 
     @abstractmethod
-    def _visible_fields(self, hidden: Tensor) -> Tensor: ...
+    def _visible_fields(self, hidden: Tensor) -> Tensor:
+        """Return the fields of the visible units, of shape (..., width), given the first hidden layer."""
 
     @torch.no_grad()
     @memory_advice("chains")
@@ -113,7 +213,7 @@ class BeliefNet(nn.Module, ABC):
         Args:
             data: Rows in any form that `fit` takes. What the gaps hold, NaN included, is ignored.
             mask: True where a value is known, for each row or one for all.
-            chains: For each row.
+            chains: The number of chains for each row.
             steps: The sweeps of each chain, of which the first half are a warm-up.
             seed: For a repeatable result; by default one is drawn from PyTorch's global generator.
             progress: Show a bar for work that takes over a second.
@@ -135,39 +235,4 @@ class BeliefNet(nn.Module, ABC):
         engine = self._backend(backend)
         rows = self._rows(table, mask=mask)
         engine.reseed(derive_seed(resolve_seed(seed), "impute"))
-        results = self._like.new_empty(3 + chains, len(rows), self.n_visible)
-        size = max(1, _CHUNK_ENTRIES // (chains * max(self.sizes)))
-        with tqdm(desc="imputing", total=len(rows), unit="row", delay=1, leave=False, disable=not progress) as bar:
-            for start in range(0, len(rows), size):
-                picks = torch.arange(start, min(start + size, len(rows)))
-                results[:, start : start + size] = self._impute_rows(engine, rows, picks, chains, steps)
-                bar.update(len(picks))
-        results = results.unflatten(2, table.shape[1:])
-        return Imputation(results[0], results[1], results[2], results[3:])
-
-    def _impute_rows(self, backend: Backend, rows: Rows, picks: Tensor, chains: int, steps: int) -> Tensor:
-        assert rows.known is not None
-        repeated = picks.repeat(chains)
-        units = self._units
-        start = rows.draw(backend, repeated)
-        clamped = rows.known.draw(backend, repeated)
-        if isinstance(units, GaussianUnits):  # These rows may say nothing of a column's scale.
-            start = backend.where(clamped, start, backend.cast(units.center))
-        sweeps = self._clamped_sweeps(backend, start, clamped, steps // 2)
-        looks = range(steps - 1, steps // 2 - 1, -max(1, steps // (2 * _LOOKS)))
-        means = []
-        variances = []
-        for hidden in (hidden for step, hidden in zip(range(steps), sweeps, strict=False) if step in looks):
-            # Averaging the conditional's moments, and not draws from it, leaves less noise.
-            fields = backend.cast(self._visible_fields(backend.to_tensor(hidden, self.sizes[1])))
-            mean, variance = units.moments(fields.unflatten(0, (chains, -1)))
-            means.append(mean)
-            variances.append(variance.mean(0))
-        looked = torch.stack(means)
-        by_chain = looked.mean(0)
-        spread = (torch.stack(variances).mean(0) + looked.var((0, 1), correction=0)).sqrt()
-        draws = backend.to_tensor(backend.draw_at(fields, units), self.n_visible).unflatten(0, (chains, -1))
-        values = backend.cast(rows.take(picks))
-        known = backend.cast(rows.known.take(picks)) > 0
-        errors = torch.stack([spread, by_chain.std(0) / chains**0.5]).masked_fill(known, 0)
-        return torch.cat([values.where(known, by_chain.mean(0))[None], errors, values.where(known, draws)])
+        return Imputer(self, engine, chains, steps).impute(rows, table.shape, progress)

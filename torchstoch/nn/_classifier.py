@@ -6,28 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_count, check_number
-from .._units import GaussianUnits, Units
-
-
-class _Standardise(nn.Module):
-    center: Tensor
-    sd: Tensor
-
-    def __init__(self, units: GaussianUnits) -> None:
-        super().__init__()
-        self.register_buffer("center", units.center.clone())
-        self.register_buffer("sd", units.sd.detach())
-
-    def forward(self, values: Tensor) -> Tensor:
-        return (values - self.center) / self.sd
+from .._units import Units
 
 
 def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
-    """Built on the meta device, so that the global random stream stays as it is."""
+    """Return a layer with copies of these. It is built on the meta device, so the global RNG stays as it is."""
     layer = nn.Linear(weight.shape[1], len(weight), device="meta")
-    layer.weight, layer.bias = (
-        nn.Parameter(each.detach().clone(memory_format=torch.contiguous_format)) for each in (weight, bias)
-    )
+    layer.weight = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format))
+    layer.bias = nn.Parameter(bias.detach().clone())
     return layer
 
 
@@ -37,7 +23,7 @@ def build_classifier(
     classes = check_count("classes", classes, 2)
     check_number("input_dropout", input_dropout, at_least=0, below=1)
     check_number("dropout", dropout, at_least=0, below=1)
-    net = nn.Sequential(nn.Flatten(), *([_Standardise(units)] if isinstance(units, GaussianUnits) else []))
+    net = nn.Sequential(nn.Flatten(), *units.input_layers())
     net.append(nn.Dropout(input_dropout))
     for weight, bias in layers:
         net.extend([_linear(weight, bias), nn.Sigmoid(), nn.Dropout(dropout)])

@@ -4,9 +4,44 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
-from .._checks import check_count
+from .._checks import check_count, check_finite, has_values
+from .._kernels.belief_nets import select_backend
+from .._kernels.belief_nets.interface import Backend, MachineLearner
+from .._units import Weights
+from ._inputs import as_units
 from ._rbm import RBM
+
+
+class _CompiledLoss(torch.autograd.Function):
+    """Gives autograd a value and a gradient that the kernels have found already."""
+
+    @staticmethod
+    def forward(context: Any, value: Tensor, gradient: Weights, data: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
+        context.gradient = gradient
+        context.save_for_backward(data, ends, *weights)
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        data, ends, *weights = context.saved_tensors
+        if torch.is_grad_enabled():  # Second derivatives need a gradient that has a graph of its own.
+            gradient = [
+                model - observed
+                for model, observed in zip(
+                    _mean_statistics(ends, *weights), _mean_statistics(data, *weights), strict=True
+                )
+            ]
+        else:
+            gradient = context.gradient
+        return None, None, None, None, *(slope * each for each in gradient)
+
+
+def _mean_statistics(visible: Tensor, weight: Tensor, hidden_bias: Tensor, _: Tensor) -> list[Tensor]:
+    """Return the gradient of −mean F(visible) for the weight, the hidden bias and the visible bias."""
+    hidden = linear(visible, weight, hidden_bias).sigmoid()
+    return [hidden.T @ visible / len(visible), hidden.mean(0), visible.mean(0)]
 
 
 class ContrastiveDivergence(nn.Module):
@@ -17,12 +52,15 @@ class ContrastiveDivergence(nn.Module):
     probabilities, drawn afresh at each call. `state_dict` holds the RBM and the persistent chains, and in
     `eval()` mode the chains stay where they are.
 
+    The gradient comes from the compiled kernels where there are any. It reaches whatever the RBM's weights were
+    computed from, as under `prune` or a parametrization, and it can be differentiated again.
+
     Args:
         rbm: The model. It becomes a submodule, so `parameters()` are its parameters.
         steps: Sweeps for each call.
         persistent: Keep the chains between calls. They start at the first batch.
         chains: Their number; by default that of the rows they start from.
-        generator: A private random stream; by default PyTorch's global one.
+        generator: A private RNG; by default PyTorch's global one.
         backend: As for `RBM.gibbs`.
 
     Example:
@@ -32,6 +70,8 @@ class ContrastiveDivergence(nn.Module):
         >>> loss(torch.rand(32, 6)).backward()
         >>> optimizer.step()
     """
+
+    _kernels: tuple[Any, Backend, MachineLearner] | None = None  # With the key of what they were made for.
 
     def __init__(
         self,
@@ -59,21 +99,88 @@ class ContrastiveDivergence(nn.Module):
     def extra_repr(self) -> str:
         return f"steps={self.steps}, persistent={self.persistent}, chains={self.chains}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_kernels": None}
+
     def forward(self, batch: Tensor) -> Tensor:
+        """Advance the chains, and return the loss of `batch`, of shape (..., n_visible), as a scalar."""
         rbm = self.rbm
-        batch = rbm._as_visible(batch, "batch", may_stall=self._is_first_batch)
-        batch = batch.reshape(-1, rbm.n_visible)
+        batch = rbm._as_visible(batch, "batch", may_stall=self._is_first_batch).reshape(-1, rbm.n_visible)
         self._is_first_batch = False
         if len(batch) == 0:
             raise ValueError("batch has no rows")
-        data = rbm._backend("torch", self.generator).states_of(batch, rbm._units)
-        starts = self.chain_states
-        if starts is None:
-            starts = data[torch.arange(self.chains or len(data), device=data.device) % len(data)]
-        ends = rbm.gibbs(starts, self.steps, generator=self.generator, backend=self.backend)
+        if "weight" in vars(rbm) or "visible_bias" in vars(rbm) or "hidden_bias" in vars(rbm):
+            rbm(batch[:1])  # `prune` and the older `weight_norm` compute their tensor anew when the module is called.
+        weights = rbm._stack().top_weights
+        if self._suits_kernels(weights):
+            backend = rbm._backend(self.backend, self.generator)
+            if backend.is_fused:
+                return self._compiled_loss(backend, weights, batch)
+        return self._plain_loss(batch)
+
+    def _suits_kernels(self, weights: Weights) -> bool:
+        """Autograd must see the whole loss if it is traced, or if a subclass has its own law or its own chains."""
+        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+            return False
+        is_own_sampler = getattr(self.rbm.gibbs, "__func__", None) is RBM.gibbs
+        is_ordinary = all(
+            each is not None
+            and each.dtype == torch.float32
+            and has_values(each)
+            and torch.autograd.forward_ad.unpack_dual(each).tangent is None
+            for each in weights
+        )
+        return is_ordinary and is_own_sampler and not self.rbm._overridden()
+
+    def _first_rows(self, rows: int) -> Tensor:
+        return torch.arange(self.chains or rows, device="cpu") % rows
+
+    def _keep(self, ends: Tensor) -> None:
         if self.persistent and self.training:
             self.chain_states = ends
+
+    def _plain_loss(self, batch: Tensor) -> Tensor:
+        rbm = self.rbm
+        units = rbm._units
+        backend = select_backend("torch", batch, self.generator, units)
+        data = units.decode(backend.states_of(units.encode(batch), units))
+        starts = data[self._first_rows(len(data)).to(data.device)] if self.chain_states is None else self.chain_states
+        ends = rbm.gibbs(starts, self.steps, generator=self.generator, backend=self.backend)
+        self._keep(ends)
         return rbm.free_energy(data).mean() - rbm.free_energy(ends).mean()
+
+    def _compiled_loss(self, new_backend: Backend, weights: Weights, batch: Tensor) -> Tensor:
+        rbm = self.rbm
+        units = rbm._units
+        backend, learner = self._learner(new_backend, weights)
+        backend.reseed_from(self.generator)
+        machine = learner.machine
+        data = backend.states_of(units.encode(batch), units)
+        if self.chain_states is None:
+            starts = backend.take(data, self._first_rows(len(data)))
+        else:
+            starts = backend.states_of(units.encode(as_units(self.chain_states, rbm.n_visible, batch, "chains")), units)
+        negatives = learner.advance(machine.up.sample(starts), self.steps)
+        energies = machine.free_energy(backend.join([data, negatives.visible]))
+        value = (energies[: len(data)].mean() - energies[len(data) :].mean()).to(batch.dtype)
+        if value.is_cpu and not value.isfinite():  # Elsewhere the check would stall the device.
+            check_finite(rbm)
+        width = weights.weight.shape[1]
+        ends = backend.to_tensor(negatives.visible, width)
+        self._keep(units.decode(ends))
+        if not (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in weights)):
+            return value
+        gradient = learner.gradient(learner.contrast(data, negatives)).weights
+        return _CompiledLoss.apply(value, gradient, backend.to_tensor(data, width), ends, *weights)
+
+    def _learner(self, new_backend: Backend, weights: Weights) -> tuple[Backend, MachineLearner]:
+        """Return a learner at these weights. It keeps its buffers from call to call."""
+        key = (type(new_backend), weights.weight.shape, weights.weight.device)
+        if self._kernels is None or self._kernels[0] != key:
+            self._kernels = key, new_backend, new_backend.machine_learner(weights, self.rbm._units, rounds=False)
+        else:
+            self._kernels[2].refresh(weights)
+        return self._kernels[1:]
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"chain_states": self.chain_states}

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from .._checks import has_values
-from .._data.rows import as_tensor, check_probabilities
+from .._data.rows import as_tensor
+from .._units import Units
 
 _SLACK = 1e-3  # For rounding in an earlier layer, and for finite differences.
 
 
 def as_units(values: Any, units: int, like: Tensor, name: str) -> Tensor:
-    """`values` with shape (..., units), on the device and in the dtype of `like`. Images are flattened."""
+    """Return `values` with shape (..., units), on the device and in the dtype of `like`. Images are flattened."""
     values = as_tensor(values, name)
     if values.layout != torch.strided:
         values = values.to_dense()
@@ -31,10 +32,10 @@ def as_units(values: Any, units: int, like: Tensor, name: str) -> Tensor:
     return values.to(like.device, like.dtype)
 
 
-def as_probabilities(values: Any, units: int, like: Tensor, name: str, may_stall: bool = False) -> Tensor:
-    """`as_units`, and a check of the range wherever that neither stalls a device nor breaks a trace."""
-    values = as_units(values, units, like, name)
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    if not traced and (values.is_cpu or (may_stall and has_values(values))):
-        check_probabilities(values, name, _SLACK)
+def as_values(values: Any, units: Units, columns: int, like: Tensor, name: str, may_stall: bool = False) -> Tensor:
+    """Do as `as_units` does, and check discrete values wherever that neither stalls a device nor breaks a trace."""
+    values = as_units(values, columns, like, name)
+    is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    if units.holds_bits and not is_traced and (values.is_cpu or (may_stall and has_values(values))):
+        units.check(values, name, _SLACK)
     return values

@@ -1,7 +1,7 @@
 """The restricted Boltzmann machine."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,21 @@ from torch.nn.functional import linear
 from .._checks import check_count, check_finite, memory_advice
 from .._data.rows import as_mask, as_tensor
 from .._kernels.belief_nets.interface import Backend, Machine, States
-from .._units import BINARY, Units, softplus
-from ._belief_net import BeliefNet
-from ._inputs import as_probabilities, as_units
+from .._units import BINARY, Units, Weights, softplus, units_of_kind
+from ._belief_net import BeliefNet, layer_stage
+from ._inputs import as_units, as_values
+from ._stack import Stack
 
 INITIAL_WEIGHT_SD = 0.01
+# The methods that define the law, with the layers that each takes. Kernels read the weights and call none of them.
+_LAW = {
+    "energy": ("visible", "hidden"),
+    "free_energy": ("visible",),
+    "hidden_probabilities": ("visible",),
+    "visible_mean": ("hidden",),
+    "visible_probabilities": ("hidden",),
+}
+_PROBES = 8
 
 
 class RBM(BeliefNet):
@@ -24,9 +34,13 @@ class RBM(BeliefNet):
     tensors on the module's device and in its dtype.
 
     Args:
+        n_visible: The number of values in a row of data.
+        n_hidden: The number of hidden units, which are binary.
         visible: "binary", or "gaussian" for real values. These enter as x = (v − center) / sd, with a factor
             N(x; 0, I) more, so that v given h is normal with mean center + sd (a + Wᵀh). `fit` sets the center from
             the data and learns the sd.
+        device: Where the parameters are kept.
+        dtype: Their floating-point type.
 
     Attributes:
         weight: W, of shape (n_hidden, n_visible).
@@ -42,6 +56,10 @@ class RBM(BeliefNet):
         torch.Size([100, 6])
     """
 
+    _kind = "RBM"
+    _plan = "contrastive divergence"
+    _estimator = "partition function"
+
     def __init__(
         self,
         n_visible: int,
@@ -52,83 +70,147 @@ class RBM(BeliefNet):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.sizes = check_count("n_visible", n_visible), check_count("n_hidden", n_hidden)
-        self.weight = nn.Parameter(torch.empty(self.n_hidden, self.n_visible, device=device, dtype=dtype))
-        self.visible_bias = nn.Parameter(self.weight.new_empty(self.n_visible))
-        self.hidden_bias = nn.Parameter(self.weight.new_empty(self.n_hidden))
-        self._set_units(visible, self.weight)
+        n_visible = check_count("n_visible", n_visible)
+        n_hidden = check_count("n_hidden", n_hidden)
+        like = torch.empty(0, device=device, dtype=dtype)
+        units = units_of_kind(visible).build(n_visible, like)
+        width = units.width(n_visible)
+        self.weight = nn.Parameter(like.new_empty(n_hidden, width))
+        self.visible_bias = nn.Parameter(like.new_empty(width))
+        self.hidden_bias = nn.Parameter(like.new_empty(n_hidden))
+        self._hold_units(units)
         self.reset_parameters()
+
+    @classmethod
+    def _empty(cls, sizes: list[int], options: dict[str, Any]) -> Self:
+        return cls(*sizes, **options, device="meta")
+
+    @classmethod
+    def _of(cls, weights: Weights) -> Self:
+        """Return a binary RBM that has these weights, outside any graph."""
+        rbm = cls._empty(list(weights.weight.shape[::-1]), {})
+        tensors: dict[str, Any] = dict(zip(("weight", "hidden_bias", "visible_bias"), weights, strict=True))
+        rbm.load_state_dict({name: value.detach().contiguous() for name, value in tensors.items()}, assign=True)
+        return rbm
 
     @property
     def n_hidden(self) -> int:
-        return self.sizes[1]
+        """The number of hidden units."""
+        return self.hidden_bias.numel()
+
+    def _widths(self) -> list[int]:
+        return [self.visible_bias.numel(), self.hidden_bias.numel()]
+
+    def _shapes(self) -> dict[str, tuple[Tensor, tuple[int, ...]]]:
+        width, hidden = self._widths()
+        return {
+            "weight": (self.weight, (hidden, width)),
+            "visible_bias": (self.visible_bias, (width,)),
+            "hidden_bias": (self.hidden_bias, (hidden,)),
+        }
+
+    def _stack(self) -> Stack:
+        return Stack([], self)
+
+    def _guess_record(self) -> frozenset[str]:
+        return frozenset([layer_stage(0)] if self.visible_bias.any() or self.hidden_bias.any() else [])
+
+    def _overridden(self) -> list[str]:
+        """Return the names of the methods of the law that are not the library's own."""
+        return [name for name in _LAW if getattr(getattr(self, name), "__func__", None) is not getattr(RBM, name)]
+
+    @torch.no_grad()
+    def _check(self) -> None:
+        """An override may log or convert, so it is refused only if it gives other values."""
+        super()._check()
+        for name in self._overridden():
+            generator = torch.Generator(self.weight.device).manual_seed(0)
+            visible = self._units.draw(self.weight.new_zeros(_PROBES, self._widths()[0]), generator)
+            hidden = BINARY.draw(self.weight.new_zeros(_PROBES, self.n_hidden), generator)
+            probes = {"visible": self._units.decode(visible), "hidden": hidden}
+            arguments = [probes[layer] for layer in _LAW[name]]
+            expected = getattr(RBM, name)(self, *arguments)
+            if not torch.allclose(getattr(self, name)(*arguments).to(expected), expected, 1e-4, 1e-4, equal_nan=True):
+                raise ValueError(
+                    f"{type(self).__name__} overrides {name} with another law, but sampling, training, likelihoods "
+                    "and files use only the weights, and would ignore it; override gibbs too and train with "
+                    "ContrastiveDivergence, or express the change as a parametrization of the weights"
+                )
 
     def reset_parameters(self) -> None:
-        """Small random weights, and zero biases, which `fit` replaces with ones that suit the data."""
+        """Start again with small random weights, and with zero biases, which training sets from the data."""
+        self._record = frozenset()
         if self.weight.is_meta:  # Drawing on the meta device would import half a second of PyTorch.
             return
         nn.init.normal_(self.weight, std=INITIAL_WEIGHT_SD)
-        for value in (self.visible_bias, self.hidden_bias, *self._units.state_dict().values()):
-            nn.init.zeros_(value)
+        nn.init.zeros_(self.visible_bias)
+        nn.init.zeros_(self.hidden_bias)
+        self._units.reset_parameters()
 
     def extra_repr(self) -> str:
         return f"n_visible={self.n_visible}, n_hidden={self.n_hidden}"
 
     def forward(self, visible: Tensor) -> Tensor:
-        """The features of data: the hidden probabilities, differentiable."""
+        """Return the features of `visible`: its hidden probabilities, of shape (..., n_hidden), differentiably."""
         return self.hidden_probabilities(self._as_visible(visible))
 
+    def _activities(self, visible: Tensor) -> Tensor:
+        return self._units.encode(as_units(visible, self.n_visible, self.weight, "visible"))
+
     def _visible_terms(self, visible: Tensor) -> tuple[Tensor, Tensor]:
-        """The terms of −E without h, and the hidden units' fields."""
-        visible = as_units(visible, self.n_visible, self.weight, "visible")
-        statistic = self._units.statistic(visible)
-        own = (statistic * self.visible_bias + self._units.log_base(visible)).sum(-1)
-        return own, linear(statistic, self.weight, self.hidden_bias)
+        """Return the terms of −E without h, and the hidden units' fields."""
+        activities = self._activities(visible)
+        statistic = self._units.statistic(activities)
+        own_terms = (statistic * self.visible_bias + self._units.log_base(activities)).sum(-1)
+        return own_terms, linear(statistic, self.weight, self.hidden_bias)
 
     def _visible_fields(self, hidden: Tensor) -> Tensor:
         return linear(as_units(hidden, self.n_hidden, self.weight, "hidden"), self.weight.T, self.visible_bias)
 
     def energy(self, visible: Tensor, hidden: Tensor) -> Tensor:
-        """E(v, h) = −aᵀv − bᵀh − hᵀWv. The batch dimensions broadcast."""
-        own, fields = self._visible_terms(visible)
-        return -own - (as_units(hidden, self.n_hidden, self.weight, "hidden") * fields).sum(-1)
+        """Return E(v, h) = −aᵀv − bᵀh − hᵀWv. The batch dimensions of `visible` and `hidden` broadcast."""
+        own_terms, fields = self._visible_terms(visible)
+        return -own_terms - (as_units(hidden, self.n_hidden, self.weight, "hidden") * fields).sum(-1)
 
     def free_energy(self, visible: Tensor) -> Tensor:
-        """F(v) = −aᵀv − Σ softplus(b + Wv), so that P(v) = exp(−F(v)) / Z."""
-        own, fields = self._visible_terms(visible)
-        return -own - softplus(fields).sum(-1)
+        """Return F(v) = −aᵀv − Σ softplus(b + Wv) for each row of `visible`, so that P(v) = exp(−F(v)) / Z."""
+        own_terms, fields = self._visible_terms(visible)
+        return -own_terms - softplus(fields).sum(-1)
 
     def hidden_probabilities(self, visible: Tensor) -> Tensor:
-        """P(h = 1 | v) = σ(b + Wv)."""
-        statistic = self._units.statistic(as_units(visible, self.n_visible, self.weight, "visible"))
-        return linear(statistic, self.weight, self.hidden_bias).sigmoid()
+        """Return P(h = 1 | `visible`) = σ(b + Wv), of shape (..., n_hidden)."""
+        return linear(self._units.statistic(self._activities(visible)), self.weight, self.hidden_bias).sigmoid()
 
     def visible_probabilities(self, hidden: Tensor) -> Tensor:
-        """P(v = 1 | h) = σ(a + Wᵀh), for binary units."""
-        if self._units.kind != "binary":
-            raise ValueError("Gaussian units have no probabilities; use visible_mean or sample_visible")
+        """Return P(v = 1 | `hidden`) for each visible unit, which for binary ones is σ(a + Wᵀh)."""
+        if not self._units.holds_bits:
+            raise ValueError(f"{self._units.kind} units have no probabilities; use visible_mean or sample_visible")
         return self.visible_mean(hidden)
 
     def visible_mean(self, hidden: Tensor) -> Tensor:
-        """E[v | h], for either kind of unit."""
+        """Return E[v | `hidden`] for each visible unit, of any kind."""
         return self._units.moments(self._visible_fields(hidden))[0]
 
     @torch.no_grad()
     def sample_hidden(self, visible: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
-        """A draw from P(h | v)."""
+        """Return a draw from P(h | `visible`), by `generator` or else by PyTorch's global one."""
         return self._draw(self._visible_terms(self._as_visible(visible))[1], BINARY, generator)
 
     @torch.no_grad()
     def sample_visible(self, hidden: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
-        """A draw from P(v | h)."""
-        hidden = as_probabilities(hidden, self.n_hidden, self.weight, "hidden")
+        """Return a draw from P(v | `hidden`), by `generator` or else by PyTorch's global one."""
+        hidden = as_values(hidden, BINARY, self.n_hidden, self.weight, "hidden")
         return self._draw(self._visible_fields(hidden), self._units, generator)
 
     def _draw(self, fields: Tensor, units: Units, generator: torch.Generator | None) -> Tensor:
-        return self._backend("torch", generator).draw_at(fields, units).to(self.weight.dtype)
+        return units.decode(self._backend("torch", generator).draw_at(fields, units)).to(self.weight.dtype)
 
     def _machine(self, backend: Backend) -> Machine:
         return backend.machine(self.weight, self.hidden_bias, self.visible_bias, self._units)
+
+    def _values(self, backend: Backend, states: States) -> Tensor:
+        """Return visible states as the rows that users see."""
+        return self._units.decode(backend.to_tensor(states, self._widths()[0])).to(self.weight.dtype)
 
     def _clamped_sweeps(self, backend: Backend, visible: States, known: States, warmup: int) -> Iterator[States]:
         machine = self._machine(backend)
@@ -151,7 +233,7 @@ class RBM(BeliefNet):
             visible: The starts, which are not changed. Grey values are drawn as probabilities.
             steps: Each sweep draws the hidden units and then the visible ones.
             mask: True for the units that stay as they start, for each row or one for all.
-            generator: A private random stream; by default PyTorch's global one.
+            generator: A private RNG; by default PyTorch's global one.
             backend: "auto" is "numba" for a binary float32 model on a CPU, and otherwise "torch". "triton" is the
                 tuned path for CUDA, which has yet to run on a GPU.
         """
@@ -162,15 +244,16 @@ class RBM(BeliefNet):
             check_finite(self)
         machine = self._machine(engine)
         rows = visible.reshape(-1, self.n_visible)
-        states = engine.states_of(rows, self._units)
+        states = engine.states_of(self._units.encode(rows), self._units)
         if mask is None:
             states = machine.gibbs(states, steps)
         else:
             mask = as_tensor(mask, "mask")
-            known = engine.draw(as_mask(mask.reshape(rows.shape) if mask.shape == visible.shape else mask, rows.shape))
+            mask = as_mask(mask.reshape(rows.shape) if mask.shape == visible.shape else mask, rows.shape)
+            known = engine.draw(self._units.for_each_unit(mask))
             for _ in range(steps):
                 states = engine.where(known, states, machine.gibbs(states, 1))
-        return engine.to_tensor(states, self.n_visible).to(self.weight.dtype).reshape(visible.shape)
+        return self._values(engine, states).reshape(visible.shape)
 
     @torch.no_grad()
     @memory_advice("count")
@@ -200,9 +283,9 @@ class RBM(BeliefNet):
         check_finite(self)
         engine = self._backend(backend, generator)
         machine = self._machine(engine)
-        coins = engine.draw_at(self.weight.new_zeros(count, self.n_visible), self._units)
+        coins = engine.draw_at(self.weight.new_zeros(count, self._widths()[0]), self._units)
         cooled, _ = machine.anneal(coins, torch.linspace(0, 1, steps // 2 + 1), torch.zeros_like(self.visible_bias))
         hidden = machine.up.sample(machine.gibbs(cooled, steps - steps // 2 - 1))
         if probabilities:
             return self.visible_mean(engine.to_tensor(hidden, self.n_hidden))
-        return engine.to_tensor(machine.down.sample(hidden), self.n_visible).to(self.weight.dtype)
+        return self._values(engine, machine.down.sample(hidden))

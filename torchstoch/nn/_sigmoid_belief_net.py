@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from .._checks import check_count, check_finite, memory_advice
 from .._kernels.belief_nets.interface import Backend, States
 from .._seeds import derive_seed, resolve_seed
-from ._belief_net import BeliefNet, check_sizes
-from ._causes import Causes, annealing_path
+from ._belief_net import JOINT, BeliefNet, check_sizes, layer_stage
+from ._latents import Latents, annealing_path
 
 _INITIAL_WEIGHT_SD = 0.1
 _CLEAR_SDS = 4
@@ -39,6 +39,8 @@ class SigmoidBeliefNet(BeliefNet):
 
     Args:
         sizes: The units in each layer, from the visible one up.
+        device: Where the parameters are kept.
+        dtype: Their floating-point type.
 
     Attributes:
         generative: `generative[i]` gives the logits of layer i from layer i + 1. After `fit`, its `weight` and `bias`
@@ -52,6 +54,9 @@ class SigmoidBeliefNet(BeliefNet):
         (torch.Size([3, 12]), torch.Size([12, 8]))
     """
 
+    _kind = "SigmoidBeliefNet"
+    _plan = "Gibbs sampling"
+    _estimator = "directed"
     top_bias_sd: Tensor
 
     def __init__(
@@ -62,9 +67,9 @@ class SigmoidBeliefNet(BeliefNet):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.sizes = check_sizes(sizes)
-        self.generative = nn.ModuleList(_SampledLinear(high, low, device, dtype) for low, high in pairwise(self.sizes))
-        self.top_bias = nn.Parameter(torch.empty(self.sizes[-1], device=device, dtype=dtype))
+        sizes = check_sizes(sizes)
+        self.generative = nn.ModuleList(_SampledLinear(high, low, device, dtype) for low, high in pairwise(sizes))
+        self.top_bias = nn.Parameter(torch.empty(sizes[-1], device=device, dtype=dtype))
         self.register_buffer("top_bias_sd", torch.empty_like(self.top_bias))
         self.reset_parameters()
 
@@ -72,13 +77,17 @@ class SigmoidBeliefNet(BeliefNet):
         return list(self.generative)  # type: ignore[arg-type]
 
     def reset_parameters(self) -> None:
-        """Small random weights, and zeros for the rest, by which `fit` knows a new net."""
+        """Start again with small random weights, and zeros for the rest."""
+        self._record = frozenset()
         for name, value in {} if self.top_bias.is_meta else self.state_dict().items():
-            nn.init.normal_(value, std=_INITIAL_WEIGHT_SD) if name.endswith("weight") else nn.init.zeros_(value)
+            if name.endswith("weight"):
+                nn.init.normal_(value, std=_INITIAL_WEIGHT_SD)
+            else:
+                nn.init.zeros_(value)
 
     @torch.no_grad()
     def units_in_use(self) -> list[int]:
-        """For each hidden layer, how many units both vary from row to row and have weights that are clearly not 0."""
+        """Count, in each hidden layer, the units that vary from row to row and have weights that are clearly not 0."""
         counts = []
         for layer in self._layers():
             clear = layer.weight * (layer.weight.abs() > _CLEAR_SDS * layer.weight_sd)
@@ -87,14 +96,22 @@ class SigmoidBeliefNet(BeliefNet):
             )
         return counts
 
-    def _is_jointly_trained(self) -> bool:
-        return bool(self.top_bias.any())
+    def _widths(self) -> list[int]:
+        return [*(layer.bias.numel() for layer in self._layers()), self.top_bias.numel()]
 
-    def _causes(self, backend: Backend) -> Causes:
-        return Causes(backend, [(layer.weight, layer.bias) for layer in self._layers()])
+    def _shapes(self) -> dict[str, tuple[Tensor, tuple[int, ...]]]:
+        layers = enumerate(zip(self._layers(), pairwise(self._widths()), strict=True))
+        return {f"generative.{index}.weight": (layer.weight, shape) for index, (layer, shape) in layers}
 
-    def _from_prior(self, backend: Backend, causes: Causes, count: int) -> list[States]:
-        return causes.descend(backend.draw(self.top_bias.sigmoid().expand(count, -1)))
+    def _guess_record(self) -> frozenset[str]:
+        stages = [layer_stage(index) for index, layer in enumerate(self._layers()) if layer.bias.any()]
+        return frozenset([*stages, JOINT] if self.top_bias.any() else stages)
+
+    def _latents(self, backend: Backend) -> Latents:
+        return Latents(backend, [(layer.weight, layer.bias) for layer in self._layers()])
+
+    def _from_prior(self, backend: Backend, latents: Latents, count: int) -> list[States]:
+        return latents.descend(backend.draw(self.top_bias.sigmoid().expand(count, -1)))
 
     def _visible_fields(self, hidden: Tensor) -> Tensor:
         return self.generative[0](hidden.to(self.top_bias.dtype))
@@ -102,10 +119,10 @@ class SigmoidBeliefNet(BeliefNet):
     def _posterior_sweeps(
         self, backend: Backend, visible: States, known: States, warmup: int
     ) -> Iterator[list[States]]:
-        causes = self._causes(backend)
-        hidden = self._from_prior(backend, causes, len(visible))
+        latents = self._latents(backend)
+        hidden = self._from_prior(backend, latents, len(visible))
         for beta in chain(annealing_path(warmup)[1:], repeat(1.0)):
-            causes.sweep(hidden, self.top_bias[None], visible, known, beta)
+            latents.sweep(hidden, self.top_bias[None], visible, known, beta)
             yield hidden
 
     def _clamped_sweeps(self, backend: Backend, visible: States, known: States, warmup: int) -> Iterator[States]:
@@ -115,9 +132,14 @@ class SigmoidBeliefNet(BeliefNet):
     def features(
         self, visible: Tensor, layer: int = -1, *, steps: int = 100, seed: int | None = None, backend: str = "auto"
     ) -> Tensor:
-        """How often each unit of a hidden layer is on, in the second half of one Gibbs chain for each row.
+        """Return how often each unit of a hidden layer is on, in the second half of one Gibbs chain for each row.
 
-        `layer` indexes `sizes`: 1 is the first hidden one. The other arguments are as for `impute`.
+        Args:
+            visible: Rows of data, of shape (..., sizes[0]).
+            layer: An index into `sizes`, so 1 is the first hidden layer.
+            steps: The sweeps of each chain.
+            seed: As for `impute`.
+            backend: As for `RBM.gibbs`.
         """
         depth = len(self.sizes)
         steps = check_count("steps", steps, 2)
@@ -136,9 +158,9 @@ class SigmoidBeliefNet(BeliefNet):
     @torch.no_grad()
     @memory_advice("count")
     def sample(self, count: int, *, probabilities: bool = False, generator: torch.Generator | None = None) -> Tensor:
-        """Draw `count` examples, exactly, in one pass down. The arguments are as for `RBM.sample`."""
+        """Draw `count` examples, exactly, in one pass down. `probabilities` and `generator` are as for an RBM."""
         check_finite(self)
         engine = self._backend("torch", generator)
-        hidden = self._from_prior(engine, self._causes(engine), check_count("count", count))
-        chances = self._visible_fields(hidden[0]).sigmoid()
-        return chances if probabilities else engine.draw(chances).to(chances.dtype)
+        hidden = self._from_prior(engine, self._latents(engine), check_count("count", count))
+        means = self._visible_fields(hidden[0]).sigmoid()
+        return means if probabilities else engine.draw(means).to(means.dtype)

@@ -2,6 +2,7 @@
 
 from ._auto_sgd import AutoSGD
 from ._averages import ExponentialAveraging, PolyakAveraging, WeightedAveraging
+from ._centered_adam import CenteredAdam
 from ._diagnosis import GradientVariance, gradient_variance
 from ._saga import SAGA
 from ._scheduler import InversePowerLR
@@ -15,6 +16,7 @@ __all__ = [
     "SGLD",
     "SVRG",
     "AutoSGD",
+    "CenteredAdam",
     "DecayingSGD",
     "ExponentialAveraging",
     "GradientVariance",

@@ -16,7 +16,7 @@ from .._warn import warn
 from ..nn import RBM
 from ..nn._rbm import INITIAL_WEIGHT_SD
 from ..training import fit
-from ..training._plan import default_lr
+from ..training._settings import default_lr
 
 _USUAL_RATE = 0.1
 _SLACK = 0.5  # New rows often fall a little outside the range that a scaler was fitted to.

@@ -2,5 +2,6 @@
 
 from ._fine_tune import fine_tune
 from ._fit import fit
+from ._pcd import PCD
 
-__all__ = ["fine_tune", "fit"]
+__all__ = ["PCD", "fine_tune", "fit"]

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .._kernels.belief_nets.interface import Backend, States
-from ..nn._causes import Causes, annealing_path
-from ._posterior import Weights, draw_top_bias
+from ..nn._latents import Latents, annealing_path
+from ._posterior import LayerDraw, draw_top_bias
 
 _SETTLING_SWEEPS = 10
 _PIECE_ROWS = 4096
@@ -22,17 +22,17 @@ class Chain:
 
     backend: Backend
     visible: States
-    weights: list[Weights]
+    weights: list[LayerDraw]
     top_bias: Tensor
     hidden: list[States]
 
     @classmethod
-    def start(cls, backend: Backend, visible: States, weights: list[Weights], top_bias: Tensor) -> "Chain":
+    def start(cls, backend: Backend, visible: States, weights: list[LayerDraw], top_bias: Tensor) -> "Chain":
         """Hidden units are brought near their posterior first, or the weights would unlearn what they hold."""
-        causes = Causes(backend, [each.layer for each in weights])
-        hidden = causes.descend(backend.draw(top_bias.sigmoid().expand(len(visible), -1)))
+        latents = Latents(backend, [each.layer for each in weights])
+        hidden = latents.descend(backend.draw(top_bias.sigmoid().expand(len(visible), -1)))
         for beta in annealing_path(_SETTLING_SWEEPS)[1:] + [1.0] * (_SETTLING_SWEEPS // 2):
-            causes.sweep(hidden, top_bias[None], visible, beta=beta)
+            latents.sweep(hidden, top_bias[None], visible, beta=beta)
         return cls(backend, visible, weights, top_bias, hidden)
 
     def sweep(self, generator: torch.Generator, shrink: bool = True) -> tuple[Tensor, list[Tensor]]:
@@ -42,9 +42,9 @@ class Chain:
         is drawn afresh before its next use. Every process must have the same `generator`.
         """
         backend = self.backend
-        causes = Causes(self.backend, [each.layer for each in self.weights])
-        log_probs = causes.sweep(self.hidden, self.top_bias[None], self.visible)
-        layers = zip(self.weights, causes.inferences, self.hidden, [self.visible, *self.hidden], strict=False)
+        latents = Latents(self.backend, [each.layer for each in self.weights])
+        log_probs = latents.sweep(self.hidden, self.top_bias[None], self.visible)
+        layers = zip(self.weights, latents.inferences, self.hidden, [self.visible, *self.hidden], strict=False)
         counts = []
         for weights, inference, inputs, outputs in layers:
             counts.append(backend.to_tensor(inputs, len(weights.unit_scales)).sum(0, dtype=torch.float64))
@@ -71,7 +71,7 @@ class Chain:
         )
         own = zip(state["states"][backend.processes.rank], state["sizes"], strict=True)
         visible, *hidden = (_unpacked(backend, each, size) for each, size in own)
-        return cls(backend, visible, [Weights(**each) for each in weights], top_bias, hidden)
+        return cls(backend, visible, [LayerDraw(**each) for each in weights], top_bias, hidden)
 
 
 def _packed(backend: Backend, states: States, size: int) -> list[Tensor]:

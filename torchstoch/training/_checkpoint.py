@@ -1,6 +1,8 @@
 """When a run is written to its checkpoint, and whether a checkpoint belongs to a run."""
 
 import zlib
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,16 +12,18 @@ from .._storage.files import PathLike, remove_partial_writes
 from .._storage.identities import check_same_run
 from .._storage.pace import Pace
 from ..nn._belief_net import BeliefNet
-from ..serialization import describe, read_file, write_file
+from ..serialization import read_file, write_file
+
+_ADDED_LATER: dict[str, Any] = {}
+"""Keys of a run's identity that checkpoints of this format may lack, each with the value that such runs had."""
 
 
 def _fingerprint(model: BeliefNet) -> str:
-    """Tells starting weights apart. All new models are alike, so that a script can resume without seeding one."""
-    values = model.state_dict()
-    if not any(value.any() for name, value in values.items() if name.endswith("bias")):
+    """Tell starting weights apart. All new models are alike, so that a script can resume without seeding one."""
+    if model._is_new():
         return "a new model"
     checksum = 0
-    for value in values.values():
+    for value in model._plain_state().values():
         checksum = zlib.crc32(value.float().contiguous().numpy(force=True).data, checksum)
     return f"weights with checksum {checksum:08x}"
 
@@ -50,16 +54,29 @@ class Checkpoint:
             )
         return model, saved
 
-    def begin(self, model: BeliefNet, settings: dict[str, Any]) -> None:
-        """Give `model` the saved weights, if there are any and they are of this run."""
-        self.identity |= {"model": str(describe(model)), **settings, "start": _fingerprint(model)}
+    def begin(self, model: BeliefNet, settings: Any, constants: Iterable[str], left_out: Iterable[str]) -> Any:
+        """Give `model` the saved weights, if there are any and they are of this run, and return its settings.
+
+        Those are the dataclass `settings`, except that a resumed run keeps its own `constants` and its own values for
+        arguments that both calls have `left_out`. A better default in a later release then orphans no checkpoint.
+        """
+        self.identity |= {
+            "model": str(model._description()),
+            "start": _fingerprint(model),
+            "defaults": sorted(left_out),
+        }
         if self.saved is None:
-            return
-        theirs = self.saved["identity"]
+            self.identity |= asdict(settings)
+            return settings
+        theirs = _ADDED_LATER | self.saved["identity"]
+        kept = [*constants, *(name for name in self.identity["defaults"] if name in theirs["defaults"])]
+        settings = replace(settings, **{name: theirs[name] for name in kept if name in theirs})
+        self.identity |= asdict(settings) | {"defaults": theirs["defaults"]}
         if self.identity["start"] == _fingerprint(self.model):  # It is the interrupted model itself.
             self.identity["start"] = theirs["start"]
         check_same_run(self.path, theirs, self.identity)
         model.load_state_dict(self.model.state_dict())
+        return settings
 
     def rewind(self, model: BeliefNet) -> None:
         """Give `model` the weights in the file, by which a later call will know it."""

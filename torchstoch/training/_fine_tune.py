@@ -125,11 +125,13 @@ def _labelled_rows(classifier: nn.Module, data: Any, labels: Any, name: str) -> 
     check_row_order(data, "labels")
     table = as_table(data, name)
     like = next(classifier.parameters())
-    rows = Rows(table, math.prod(table.shape[1:]), name, real=True)
+    rows = Rows(table, math.prod(table.shape[1:]), name, units=None)
     try:
         classes = classifier(rows.take(rows.spread(1)).to(like)).shape[1]
     except RuntimeError as error:
-        raise ValueError(f"{name} has rows of {rows.units} values, which do not fit the classifier: {error}") from None
+        raise ValueError(
+            f"{name} has rows of {rows.columns} values, which do not fit the classifier: {error}"
+        ) from None
     rows.labels = as_labels(labels, len(rows), classes)
     rows.move_to(like.device)
     return rows

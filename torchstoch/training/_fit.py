@@ -1,21 +1,22 @@
 """`fit`: its arguments, and the run that they describe."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
-from .._checks import check_finite, memory_advice
-from .._data.rows import as_labels, check_row_order
+from .._checks import memory_advice
 from .._processes import ProcessGroup
 from .._seeds import resolve_seed
 from .._storage.files import PathLike
 from ..nn import DBN, RBM, SigmoidBeliefNet
-from ..serialization import describe
+from ..nn._belief_net import JOINT
 from ._checkpoint import Checkpoint
 from ._descent import Descent
-from ._gibbs import Gibbs, GibbsSettings
-from ._plan import Settings
-from ._run import Callback, Record
+from ._gibbs import Gibbs
+from ._inputs import check_trainable, training_rows
+from ._run import Callback, MakeOptimizer, Record, Run
 from ._sharing import check_alike, share_out
+
+_PLANS: dict[str, type[Run]] = {"contrastive divergence": Descent, "Gibbs sampling": Gibbs}
 
 
 @memory_advice("batch_size or chains, or else the layers' sizes; a checkpoint keeps the weights so far")
@@ -34,6 +35,7 @@ def fit(
     joint_lr: float | None = None,
     weight_decay: float | None = None,
     eta: float | None = None,
+    optimizer: MakeOptimizer | None = None,
     seed: int | None = None,
     validation: Any = None,
     callback: Callback | None = None,
@@ -45,12 +47,12 @@ def fit(
     """Train `model` in place, one layer at a time and then all together.
 
     An RBM or a DBN learns by centered persistent contrastive divergence and up-down, and is left at its averaged
-    weights. Biases that are all zero, as in a new model, are first set from the data; otherwise training goes on from
-    the model as it is.
+    weights. Each step is that of `PCD`. The biases of a new model are first set from the data; otherwise training goes
+    on from the model as it is.
 
     A SigmoidBeliefNet's weights are sampled. An epoch is then a Gibbs sweep, by default 60 for 60,000 rows and up to
     400 for fewer; single layers see at most 10,000 rows; and the net is left at the mean and sd of the second half of
-    the sweeps. It takes none of the arguments from `batch_size` to `eta`, nor `labels`, `mask` or `validation`.
+    the sweeps. It takes none of the arguments from `batch_size` to `optimizer`, nor `labels`, `mask` or `validation`.
 
     Args:
         model: On any device.
@@ -73,6 +75,10 @@ def fit(
         weight_decay: The L2 penalty; by default 0.01 √(visible × hidden units) / rows, and at least 1e-4.
         eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage;
             by default 30.
+        optimizer: A function that takes a list of parameters and returns any optimizer for them, wrapped or not. It is
+            called at the start of each stage. If the optimizer keeps an average, that is what the model keeps. It
+            takes the place of `lr`, `joint_lr` and `eta`, and `weight_decay` is still added to its gradient. The
+            default is `PolyakAveraging(CenteredAdam(parameters))`.
         seed: For a repeatable run from the same initial weights; by default that of the checkpoint, or one drawn
             from PyTorch's global generator.
         validation: Held-out rows with no gaps, to be scored in the history.
@@ -101,26 +107,35 @@ def fit(
         >>> history[-1]["stage"], history[-1]["epoch"]
         ('layer 1', 50)
     """
-    describe(model)
-    check_finite(model)
+    check_trainable(model)
     if len({parameter.requires_grad for parameter in model.parameters()}) > 1:
         raise ValueError("model has some frozen parameters, and fit trains all of them; call model.requires_grad_()")
     if callback is not None and not callable(callback):
         raise ValueError(f"callback must be a function of one record, got {callback!r}")
-    steps: dict[str, Any] = {"batch_size": batch_size, "gibbs_steps": gibbs_steps, "chains": chains, "lr": lr}
-    steps |= {"joint_lr": joint_lr, "weight_decay": weight_decay, "eta": eta}
-    given = [name for name, value in (steps | {"mask": mask, "validation": validation}).items() if value is not None]
-    if given and isinstance(model, SigmoidBeliefNet):
-        raise ValueError(f"{given[0]} does not apply to a SigmoidBeliefNet, whose weights are sampled; leave it out")
-    classes = model.classes if isinstance(model, DBN) else 0
-    if bool(classes) == (labels is None):
-        raise ValueError("labels go with a DBN that has classes; give both or neither, and see also fine_tune")
+    if optimizer is not None and not callable(optimizer):
+        raise ValueError(
+            f"optimizer must be a function that builds one, as each stage needs its own, got {type(optimizer).__name__}"
+            "; pass optimizer=lambda parameters: ..."
+        )
+    plan = _PLANS[model._plan]
+    arguments = {
+        "epochs": epochs,
+        "joint_epochs": joint_epochs,
+        "batch_size": batch_size,
+        "gibbs_steps": gibbs_steps,
+        "chains": chains,
+        "lr": lr,
+        "joint_lr": joint_lr,
+        "weight_decay": weight_decay,
+        "eta": eta,
+        "optimizer": optimizer,
+    }
+    for name, value in (arguments | {"mask": mask, "validation": validation}).items():
+        if value is not None and name in plan.unsupported:
+            raise ValueError(f"{name} does not apply to a {model._kind}, {plan.reason}; leave it out")
 
-    if classes or mask is not None:
-        check_row_order(data, "labels" if classes else "mask")
     engine = model._backend(backend)
-    rows = model._rows(data, mask=mask)
-    rows.labels = as_labels(labels, len(rows), classes) if classes else None
+    rows = training_rows(model, data, labels, mask)
     held_out = None if validation is None else model._rows(validation, "validation")
     processes = ProcessGroup.join(engine.device) if distributed else ProcessGroup()
     optional = {"checkpoint": checkpoint, "validation": validation, "mask": mask}
@@ -134,16 +149,17 @@ def fit(
         lambda: resumed["seed"] if seed is None and resumed is not None else resolve_seed(seed)
     )
 
-    is_trained = model._is_jointly_trained() if resumed is None else resumed["epochs"] == 0
-    if epochs and is_trained and resumed is None:
+    skips_layers = model._has_trained(JOINT) if resumed is None else resumed["epochs"] == 0
+    if epochs and skips_layers and resumed is None:
         raise ValueError(
             f"epochs={epochs} would undo this net's joint training, as it trains each layer anew; "
             f"pass joint_epochs={epochs} in its place, or call reset_parameters() to start again"
         )
-    if isinstance(model, SigmoidBeliefNet):
-        settings: Any = GibbsSettings.choose(model, count, epochs, joint_epochs, is_trained, seed)
-    else:
-        settings = Settings.choose(model, count, epochs, joint_epochs, is_trained, seed, **steps)
+    given = {name: value for name, value in arguments.items() if value is not None}
+    settings = plan.settings_type.choose(model, count, skips_layers, seed, **given)
     check_alike(processes, asdict(settings))
-    kind = Gibbs if isinstance(model, SigmoidBeliefNet) else Descent
-    return kind(model, rows, held_out, settings, engine, store, callback, progress and processes.is_leader).train()
+    if store is not None:
+        constants = [constant.name for constant in fields(plan.constants_type)]
+        settings = store.begin(model, settings, constants, arguments.keys() - given.keys() - set(plan.unsupported))
+    shows_bar = progress and processes.is_leader
+    return plan(model, rows, held_out, settings, engine, optimizer, store, callback, shows_bar).train()

@@ -1,7 +1,7 @@
 """The loop of a sigmoid belief net: Gibbs sweeps for each layer in turn, and then for all together."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -10,18 +10,32 @@ from tqdm.auto import tqdm
 from .._checks import check_count, device_memory
 from .._seeds import derive_generator, derive_seed
 from ..nn import SigmoidBeliefNet
+from ..nn._belief_net import layer_stage
 from ._chain import Chain
-from ._posterior import Weights
+from ._posterior import LayerDraw
 from ._run import Run, Saved
-
-_LAYER_ROWS = 10_000  # The stages of single layers only find a start, which more rows would hardly improve.
-_TOP_BIAS = -2.0
-_UNSHRUNK_SWEEPS = 10  # The prior would shrink new units away before they had found a use.
-_RECORDS = 100
 
 
 @dataclass(frozen=True)
-class GibbsSettings:
+class GibbsConstants:
+    """The numbers that no argument sets. A checkpoint records them, and a resumed run goes on with its own.
+
+    Attributes:
+        layer_rows: The most rows for the stages of single layers, which only find a start.
+        top_bias: Where the biases of a layer's hidden units start.
+        unshrunk_sweeps: The first sweeps of a layer, in which the prior would shrink new units away unused.
+        records: The most records of a stage in the history.
+    """
+
+    layer_rows: int = 10_000
+    top_bias: float = -2.0
+    unshrunk_sweeps: int = 10
+    records: int = 100
+
+
+@dataclass(frozen=True)
+class GibbsSettings(GibbsConstants):
+    _: KW_ONLY
     rows: int
     epochs: int
     joint_epochs: int
@@ -32,11 +46,13 @@ class GibbsSettings:
         cls,
         model: SigmoidBeliefNet,
         rows: int,
-        epochs: int | None,
-        joint_epochs: int | None,
-        is_trained: bool,
+        skips_layers: bool,
         seed: int,
+        *,
+        epochs: int | None = None,
+        joint_epochs: int | None = None,
     ) -> "GibbsSettings":
+        """Check what was given, and fill in the rest."""
         needed = 2 * max(low * high**2 for low, high in zip(model.sizes, model.sizes[1:], strict=False))
         if needed > device_memory(model.top_bias.device) / 4:
             raise ValueError(
@@ -44,17 +60,27 @@ class GibbsSettings:
                 "use fewer hidden units, or a DBN"
             )
         sweeps = min(max(round(60 * math.sqrt(60_000 / rows)), 30), 400)
-        epochs = (0 if is_trained else sweeps) if epochs is None else check_count("epochs", epochs, 0)
+        epochs = (0 if skips_layers else sweeps) if epochs is None else check_count("epochs", epochs, 0)
         joint_epochs = (epochs or sweeps) if joint_epochs is None else joint_epochs
-        return cls(rows, epochs, check_count("joint_epochs", joint_epochs, 0 if epochs else 1), seed)
+        joint_epochs = check_count("joint_epochs", joint_epochs, 0 if epochs else 1)
+        return cls(rows=rows, epochs=epochs, joint_epochs=joint_epochs, seed=seed)
 
 
 class Gibbs(Run):
+    settings_type = GibbsSettings
+    constants_type = GibbsConstants
+    unsupported = (
+        *("batch_size", "gibbs_steps", "chains", "lr", "joint_lr", "weight_decay", "eta", "optimizer"),
+        *("mask", "validation"),
+    )
+    reason = "whose weights are sampled"
     model: SigmoidBeliefNet
     settings: GibbsSettings
     chain: Chain
 
-    def _train_stage(self, name: str, layer: int | None, saved: Saved) -> None:
+    def _train_stage(self, name: str, saved: Saved) -> None:
+        layers = {layer_stage(index): index for index in range(len(self.model.generative))}
+        layer = layers.get(name)
         backend = self.backend
         sweeps = self.settings.joint_epochs if layer is None else self.settings.epochs
         seed = derive_seed(self.settings.seed, name)
@@ -71,13 +97,14 @@ class Gibbs(Run):
             for sweep in range(done + 1, sweeps + 1):
                 backend.reseed(derive_seed(seed, sweep, backend.processes.rank))
                 generator = torch.Generator(backend.device).manual_seed(derive_seed(seed, sweep))
-                log_prob, rates = self.chain.sweep(generator, layer is None or sweep > _UNSHRUNK_SWEEPS)
+                log_prob, rates = self.chain.sweep(generator, layer is None or sweep > self.settings.unshrunk_sweeps)
                 kept = max(sweep - sweeps // 2, 1)  # During the burn-in, the latest draw stands alone.
                 sums = self._with_draw(sums if kept > 1 else [], rates)
                 bar.update()
-                is_recorded = sweep == sweeps or sweep % math.ceil(sweeps / _RECORDS) == 0
+                is_recorded = sweep == sweeps or sweep % math.ceil(sweeps / self.settings.records) == 0
                 if (is_saved := self._is_save_due(sweep == sweeps)) or is_recorded:
                     self._publish(layer, sums, kept)
+                    self.model._mark_trained(name)
                 if is_recorded:
                     used = sum(self.model.units_in_use()[slice(None) if layer is None else slice(layer, layer + 1)])
                     score = {"log_probability_given_hidden": float(log_prob), "units_in_use": used}
@@ -98,15 +125,17 @@ class Gibbs(Run):
         if layer is None:
             visible = backend.join([rows.draw(backend, picks) for picks in rows.chunks(len(rows))])
         else:
-            picks = torch.randperm(len(rows), generator=derive_generator(seed))[: processes.portion(_LAYER_ROWS)]
+            picks = torch.randperm(len(rows), generator=derive_generator(seed))[
+                : processes.portion(self.settings.layer_rows)
+            ]
             visible = self.chain.hidden[0] if layer else rows.draw(backend, picks)
             layers = layers[layer : layer + 1]
-            top_bias = top_bias.new_full((layers[0].in_features,), _TOP_BIAS)
-        weights = [Weights.at(each.weight, each.bias) for each in layers]
+            top_bias = top_bias.new_full((layers[0].in_features,), self.settings.top_bias)
+        weights = [LayerDraw.at(each.weight, each.bias) for each in layers]
         if not layers[0].bias.any():
             rates = backend.to_tensor(visible, layers[0].out_features).mean(0)
             processes.average(rates)
-            weights[0].values[:, -1] = rates.logit(0.5 / (1 + min(self.settings.rows, _LAYER_ROWS)))
+            weights[0].values[:, -1] = rates.logit(0.5 / (1 + min(self.settings.rows, self.settings.layer_rows)))
         return Chain.start(backend, visible, weights, top_bias)
 
     def _with_draw(self, sums: list[Tensor], rates: list[Tensor]) -> list[Tensor]:

@@ -25,7 +25,7 @@ _CHUNK_ENTRIES = 2**20
 
 
 @dataclass
-class Weights:
+class LayerDraw:
     """One state of a layer's chain, in float64. `values` has the bias as its last column."""
 
     values: Tensor
@@ -34,7 +34,7 @@ class Weights:
     layer_rate: Tensor
 
     @classmethod
-    def at(cls, weight: Tensor, bias: Tensor) -> "Weights":
+    def at(cls, weight: Tensor, bias: Tensor) -> "LayerDraw":
         values = torch.cat([weight, bias[:, None]], 1).detach().double()
         return cls(values, torch.ones_like(values[:, :-1]), torch.ones_like(values[0, :-1]), values.new_ones(()))
 

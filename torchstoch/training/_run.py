@@ -1,60 +1,73 @@
 """What every kind of training does around its stages: the history, the callback and the checkpoint.
 
-Random streams are derived from the seed and the position in the run, so the checkpoint needs no generator state
+Seeds are derived from the seed and the position in the run, so the checkpoint needs no generator state
 and a resumed run repeats an unbroken one exactly.
 """
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.optim import Optimizer
 
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Backend
-from ..nn._belief_net import BeliefNet
+from ..nn._belief_net import JOINT, BeliefNet, layer_stage
 from ._checkpoint import Checkpoint
 
 Record = dict[str, Any]
 Callback = Callable[[Record], Mapping[str, float] | None]
+MakeOptimizer = Callable[[list[Tensor]], Optimizer]
 Saved = dict[str, Any] | None
 
 
 @dataclass
 class Run(ABC):
-    """`settings` is a dataclass with at least `epochs` for each layer and `joint_epochs`."""
+    """One call of `fit`. A subclass is a plan of training, which models name in their `_plan`.
+
+    Attributes:
+        settings_type: A dataclass with at least `epochs` for each layer and `joint_epochs`. Its class method `choose`
+            makes it from those arguments of `fit` that the plan takes.
+        constants_type: Its base, which has the fields that no argument sets.
+        unsupported: The arguments of `fit` that the plan has no use for, and `reason` says why.
+    """
+
+    settings_type: ClassVar[Any]
+    constants_type: ClassVar[Any]
+    unsupported: ClassVar[tuple[str, ...]] = ()
+    reason: ClassVar[str] = ""
 
     model: BeliefNet
     rows: Rows
     validation: Rows | None
     settings: Any
     backend: Backend
+    make_optimizer: MakeOptimizer | None
     checkpoint: Checkpoint | None
     callback: Callback | None
     progress: bool
     history: list[Record] = field(default_factory=list)
 
     @abstractmethod
-    def _train_stage(self, name: str, layer: int | None, saved: Saved) -> None:
-        """Train one layer or with None all, from the start or from what `_save` wrote."""
+    def _train_stage(self, name: str, saved: Saved) -> None:
+        """Train one stage, from its start or from what `_save` wrote."""
 
     def train(self) -> list[Record]:
         """Run every stage, or what the checkpoint has left of them."""
-        layers = range(len(self.model.sizes) - 1 if self.settings.epochs else 0)
-        plan: dict[str, int | None] = {f"layer {layer + 1}": layer for layer in layers}
-        plan |= {"joint": None} if self.settings.joint_epochs else {}
+        layers = len(self.model.sizes) - 1 if self.settings.epochs else 0
+        names = [layer_stage(index) for index in range(layers)] + ([JOINT] if self.settings.joint_epochs else [])
         self.started = time.perf_counter()
-        names = list(plan)
-        saved = None
-        if self.checkpoint is not None:
-            self.checkpoint.begin(self.model, asdict(self.settings))
-            if (saved := self.checkpoint.saved) is not None:
-                self.history = saved["history"]
-                names = names[names.index(saved["stage"]) :]
-                self.started -= saved["seconds"]
+        saved = None if self.checkpoint is None else self.checkpoint.saved
+        if saved is not None:
+            self.history = saved["history"]
+            names = names[names.index(saved["stage"]) :]
+            self.started -= saved["seconds"]
         try:
             for name in names:
-                self._train_stage(name, plan[name], saved if name == names[0] else None)
+                self._train_stage(name, saved if name == names[0] else None)
         except BaseException:
             if self.checkpoint is not None:
                 self.checkpoint.rewind(self.model)

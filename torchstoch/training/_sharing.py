@@ -5,7 +5,6 @@ from typing import Any
 from .._data.rows import Rows
 from .._processes import ProcessGroup
 from ..nn._belief_net import BeliefNet
-from ..serialization import describe
 
 
 def check_alike(processes: ProcessGroup, arguments: dict[str, Any]) -> None:
@@ -16,6 +15,19 @@ def check_alike(processes: ProcessGroup, arguments: dict[str, Any]) -> None:
             raise ValueError(f"{name} differs between the processes, {' and '.join(values)}; make the same call in all")
 
 
+def share_weights(processes: ProcessGroup, model: BeliefNet) -> None:
+    """Give every process the leader's weights, and its record of their training."""
+
+    def state_on_cpu() -> dict[str, Any]:
+        state = model.state_dict()
+        state.update({name: value.cpu() for name, value in state.items()})
+        return state
+
+    if processes.size > 1:
+        check_alike(processes, {"model": model._description()})
+        model.load_state_dict(processes.from_leader(state_on_cpu))
+
+
 def share_out(processes: ProcessGroup, model: BeliefNet, rows: Rows, fingerprint: str) -> tuple[ProcessGroup, int, str]:
     """Give every process the leader's weights, and its own shard of `rows` unless it came with one.
 
@@ -23,13 +35,10 @@ def share_out(processes: ProcessGroup, model: BeliefNet, rows: Rows, fingerprint
     """
     if processes.size == 1:
         return processes, len(rows), fingerprint
-    check_alike(processes, {"model": describe(model)})
+    share_weights(processes, model)
     fingerprints = processes.gather(fingerprint)
     if len(set(fingerprints)) == 1:
         if len(rows) < processes.size:
             raise ValueError(f"data has {len(rows)} rows, too few for {processes.size} processes; start fewer")
         rows.keep_shard(processes.rank, processes.size)
-    model.load_state_dict(
-        processes.from_leader(lambda: {name: value.cpu() for name, value in model.state_dict().items()})
-    )
     return processes.weighted_by(len(rows)), sum(processes.gather(len(rows))), " and ".join(dict.fromkeys(fingerprints))

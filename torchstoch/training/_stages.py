@@ -2,218 +2,243 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._data.rows import Rows
-from .._kernels.belief_nets.interface import Backend, Layer, Learner, LearnerState, States, Step, initial_state
-from .._units import BINARY, GaussianUnits, Units
+from .._kernels.belief_nets.interface import Backend, Contrast, LayerLearner, Learner, Negatives, States
+from .._units import BINARY, Units, Weights
 from ..nn import DBN, RBM
-from ..optim._weights import polyak_share
-from ._plan import Settings
-from ._start import least_log_sd, set_biases
-
-Parameters = dict[str, Tensor]
-"""Some of a model's parameters, under the names that a learner gives them."""
-
-_FILLING_SWEEPS = 4  # With the known units clamped, chains forget their start within a few.
+from ..nn._belief_net import JOINT, layer_stage
+from ._settings import Constants
+from ._summary import DataSummary, Piece
 
 
-def _machines(model: RBM | DBN) -> list[Parameters]:
-    """Each pair of adjacent layers, seen as an RBM."""
-    top, directed = (model, []) if isinstance(model, RBM) else (model.top, model._directed_layers())
-    lower: list[Parameters] = [
-        {"weight": up.weight, "bias": up.bias, "input_bias": down.bias} for up, down, _ in directed
-    ]
-    return [*lower, {"weight": top.weight, "bias": top.hidden_bias, "input_bias": top.visible_bias}]
+class Comparison(NamedTuple):
+    """The states from which one learner of a stage finds its gradient.
+
+    Attributes:
+        learner: Its place in `Stage.learners`.
+        given: For the RBM the data, and for a directed layer its inputs.
+        against: For the RBM the negative samples, and for a directed layer its targets.
+    """
+
+    learner: int
+    given: States
+    against: States | Negatives
+
+
+def stage_names(model: RBM | DBN) -> list[str]:
+    """Return the stages that the model can have, in their order."""
+    layers = [layer_stage(index) for index in range(len(model.sizes) - 1)]
+    return [*layers, JOINT] if len(layers) > 1 else layers
+
+
+def build_stage(name: str, model: RBM | DBN, backend: Backend, constants: Constants) -> "Stage":
+    if name == JOINT:
+        return JointStage(model, backend, constants)
+    return LayerStage(model, backend, constants, stage_names(model).index(name))
 
 
 class Stage(ABC):
     """An RBM under persistent contrastive divergence, perhaps with directed layers that learn beside it.
 
+    It trains the model's own parameters, in place.
+
     Attributes:
-        trained: The parameters of each learner, the RBM's first. They hold the averages as of the last `publish`.
-        below: The layers that lift data to the RBM's visible units.
-        units: The kind of those units.
-        labelled: The net, if the RBM is its top and has units for labels.
+        name: As in the history.
+        weights: Those of each learner, the RBM's first.
+        units: The kind of the RBM's visible units, whose own parameters are trained too.
+        has_labels: Whether label units are among those.
+        chains: The hidden states of the persistent chains.
+        lower_limits: For the parameters of `units`, by name.
     """
 
-    trained: list[Parameters]
-    below: list[Any]
+    name: str
+    weights: list[Weights]
     units: Units = BINARY
-    labelled: DBN | None = None
+    has_labels = False
+    chains: States
 
-    def __init__(self, backend: Backend, settings: Settings) -> None:
+    def __init__(self, model: RBM | DBN, backend: Backend, constants: Constants) -> None:
+        self.model = model
+        self.stack = model._stack()
         self.backend = backend
-        self.settings = settings
+        self.constants = constants
+        self.lower_limits: dict[str, Tensor] = {}
+
+    def parameters(self) -> list[Tensor]:
+        """Return what the stage trains. Checkpoints rely on the order."""
+        layers = [tensor for weights in self.weights for tensor in weights if tensor is not None]
+        return [*layers, *self.units.parameters()]
+
+    def lr_factor(self) -> float:
+        """Return the fraction of the learning rate that suits the units."""
+        return self.units.lr_factor(self.weights[0].weight.numel())
+
+    def build_learners(self) -> None:
+        """Begin to follow the weights as they are now."""
+        self.rbm = self.backend.machine_learner(self.weights[0], self.units)
+        self.learners: list[Learner] = [self.rbm]
+
+    def refresh(self) -> None:
+        """Read the weights again, after anything but a fused step has changed them."""
+        for learner in self.learners:
+            learner.refresh()
 
     @abstractmethod
-    def learn(self, data: States, sweeps: int, step: Step, labels: Tensor | None = None) -> None: ...
+    def start(self, rows: Rows) -> None:
+        """Set from the data whatever parameters have been neither trained nor set by hand."""
 
-    @abstractmethod
-    def _reconstruct(self, data: States) -> States:
-        """Up to the first hidden layer and down again."""
+    def start_chains(self, rows: Rows, count: int) -> None:
+        picks = rows.spread(count)
+        self.chains = self.rbm.machine.up.sample(self.lift(self.read(rows, picks), self.labels(rows, picks)))
 
     def read(self, rows: Rows, picks: Tensor) -> States:
-        """Some rows, with any gaps filled by the model as it is now."""
+        """Return some rows, with any gaps filled by the model as it is now."""
         data = rows.draw(self.backend, picks)
         if rows.known is not None:
-            known = rows.known.draw(self.backend, picks)
-            for _ in range(_FILLING_SWEEPS):
+            known = self.backend.draw(rows.known_units(picks))
+            for _ in range(self.constants.filling_sweeps):
                 data = self.backend.where(known, data, self._reconstruct(data))
         return data
 
-    def labels(self, rows: Rows, picks: Tensor) -> list[Tensor]:
-        """The labels of some rows in a list, which is empty if they have none or the stage needs none."""
-        return [] if self.labelled is None or rows.labels is None else [rows.labels[picks.to(rows.labels.device)]]
+    def labels(self, rows: Rows, picks: Tensor) -> Tensor | None:
+        """Return the labels of some rows, if they have any and the stage needs them."""
+        return rows.labels[picks.to(rows.labels.device)] if self.has_labels and rows.labels is not None else None
 
+    @abstractmethod
     def lift(self, data: States, labels: Tensor | None = None) -> States:
-        for layer in self.below:
-            data = layer.sample(data)
-        return self._joined(data, labels)
+        """Draw the RBM's visible states for these data."""
 
-    def _joined(self, features: States, labels: Tensor | None) -> States:
-        return features if self.labelled is None else self.labelled._top_states(self.backend, features, labels)
+    @abstractmethod
+    def _reconstruct(self, data: States) -> States:
+        """Go up to the first hidden layer and down again."""
 
-    def _initial_states(self, rows: Rows) -> list[LearnerState]:
-        return [initial_state(**parameters) for parameters in self.trained]
+    @abstractmethod
+    def comparisons(self, data: States, sweeps: int, labels: Tensor | None = None) -> Iterator[Comparison]:
+        """Advance the chains, and yield what each learner compares. It may take its step before the next is drawn."""
 
-    def start(self, rows: Rows) -> None:
-        """Begin at the model's weights, with chains that start at the data."""
-        self._build(self._initial_states(rows))
-        starts = rows.spread(self.backend.processes.portion(self.settings.chains))
-        self.chains = self.machine.sample(self.lift(self.read(rows, starts), *self.labels(rows, starts)))
-        self.averages = [
-            {name: self.backend.cast(value).clone() for name, value in parameters.items()}
-            for parameters in self.trained
-        ]
-        self.averaged_blocks = 0
+    def _advance(self, sweeps: int) -> Negatives:
+        negatives = self.rbm.advance(self.chains, sweeps)
+        self.chains = negatives.hidden
+        return negatives
 
-    def _build(self, states: list[LearnerState]) -> None:
-        self.state_names = [list(state) for state in states]
-        self.machine = self.backend.machine_learner(states[0], self.units)
-        self.learners: list[Learner] = [self.machine]
+    def contrast(self, comparison: Comparison) -> Contrast:
+        learner: Any = self.learners[comparison.learner]
+        return learner.contrast(comparison.given, comparison.against)
 
-    def _iterates(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for learner, averages in zip(self.learners, self.averages, strict=True):
-            yield from ((learner.read(name), average) for name, average in averages.items())
-
-    def average(self) -> None:
-        """Add the present iterate to the average. Neighbouring iterates are too alike to be worth adding all."""
-        self.averaged_blocks += 1
-        for iterate, average in self._iterates():
-            average.lerp_(iterate, polyak_share(self.averaged_blocks, self.settings.eta))
-
-    def is_finite(self) -> bool:
-        return all(value.sum().isfinite() for averages in self.averages for value in averages.values())
-
-    @torch.no_grad()
-    def publish(self) -> None:
-        """Copy the averages into the model."""
-        for parameters, averages in zip(self.trained, self.averages, strict=True):
-            for name, parameter in parameters.items():
-                parameter.copy_(averages[name])
-
-    def state_dict(self) -> dict[str, Any]:
-        chains = self.backend.to_tensor(self.chains, len(self.trained[0]["bias"])).bool().cpu()
-        return {
-            "learners": [
-                {name: learner.read(name).to("cpu", copy=True) for name in names}
-                for learner, names in zip(self.learners, self.state_names, strict=True)
-            ],
-            "averages": [{name: value.cpu() for name, value in averages.items()} for averages in self.averages],
-            "averaged_blocks": self.averaged_blocks,
-            "chains": torch.cat(self.backend.processes.gather(chains)),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._build(state["learners"])
-        self.averages = [
-            {name: self.backend.cast(value) for name, value in averages.items()} for averages in state["averages"]
-        ]
-        self.averaged_blocks = state["averaged_blocks"]
-        self.chains = self.backend.draw(state["chains"].chunk(self.backend.processes.size)[self.backend.processes.rank])
+    def complete(self) -> None:
+        """Make the rest of the model agree with the trained parameters, and record that they have been trained."""
+        self.model._mark_trained(self.name)
 
 
 class LayerStage(Stage):
     """Trains one pair of layers as an RBM, on activities drawn afresh from the fixed layers below."""
 
-    below: list[Layer]
-
-    def __init__(self, backend: Backend, settings: Settings, model: RBM | DBN, index: int) -> None:
-        super().__init__(backend, settings)
-        machines = _machines(model)
-        self.trained = [machines[index]]
-        samplers = model._samplers(backend)[:index] if isinstance(model, DBN) else []
-        self.below = [up for up, _ in samplers]
-        self.first_down = samplers[0][1] if index else None
-        directed = model._directed_layers() if isinstance(model, DBN) else []
-        self.tied_weight = directed[index][1].weight if index < len(directed) else None
+    def __init__(self, model: RBM | DBN, backend: Backend, constants: Constants, index: int) -> None:
+        super().__init__(model, backend, constants)
+        self.name = layer_stage(index)
+        directed = self.stack.directed
+        self.pair = directed[index] if index < len(directed) else None
+        self.weights = [self.stack.top_weights if self.pair is None else self.pair.as_rbm]
         self.units = BINARY if index else model._units
-        if isinstance(self.units, GaussianUnits):
-            self.trained[0]["log_sd"] = self.units.log_sd
-        if isinstance(model, DBN) and model.classes and index == len(directed):
-            self.labelled = model
-
-    def _initial_states(self, rows: Rows) -> list[LearnerState]:
-        def lifted(picks: Tensor) -> States:
-            return self.lift(rows.draw(self.backend, picks), *self.labels(rows, picks))
-
-        machine = self.trained[0]
-        if not (machine["bias"].any() or machine["input_bias"].any()):
-            set_biases(machine, self.units, rows, lifted, self.backend)
-        floor = {"least_log_sd": least_log_sd(rows, self.backend)} if "log_sd" in machine else {}
-        return [initial_state(**machine) | floor]
-
-    def _reconstruct(self, data: States) -> States:
-        if self.first_down is None:
-            return self.machine.sample_inputs(self.machine.sample(data))
-        return self.first_down.sample(self.below[0].sample(data))
-
-    def learn(self, data: States, sweeps: int, step: Step, labels: Tensor | None = None) -> None:
-        _, self.chains = self.machine.learn(self.lift(data, labels), self.chains, sweeps, step)
+        self.has_labels = self.pair is None and self.stack.labels is not None
+        self.below = [pair.samplers(backend) for pair in directed[:index]]
 
     @torch.no_grad()
-    def publish(self) -> None:
-        super().publish()
-        if self.tied_weight is not None:
-            self.tied_weight.copy_(self.trained[0]["weight"].T)
+    def start(self, rows: Rows) -> None:
+        _, hidden_bias, visible_bias = self.weights[0]
+        assert visible_bias is not None
+        is_new = not (self.model._has_trained(self.name) or hidden_bias.any() or visible_bias.any())
+        if not is_new and next(self.units.parameters(), None) is None:
+            return
+        summary = DataSummary(lambda: self._pieces(rows), self.backend.processes)
+        if is_new:
+            hidden_bias.fill_(self.constants.hidden_bias)
+            visible_bias.copy_(self.units.start(summary))
+        self.lower_limits = {name: self.backend.cast(limit) for name, limit in self.units.lower_limits(summary).items()}
+
+    def _pieces(self, rows: Rows) -> Iterator[Piece]:
+        """Real values are all read, for a rare outlier that the scale had missed would be thousands of sd out."""
+        backend = self.backend
+        holds_bits = self.units.holds_bits
+        for picks in rows.chunks(self.constants.start_rows if holds_bits else len(rows)):
+            if self.below:
+                lifted = self.lift(rows.draw(backend, picks), self.labels(rows, picks))
+                yield Piece(backend.to_tensor(lifted, self.weights[0].weight.shape[1]))
+            else:
+                activities = rows.activities(picks).to(backend.device, backend.dtype if holds_bits else torch.float64)
+                yield Piece(activities, None if rows.known is None else rows.known_units(picks).to(backend.device))
+
+    def lift(self, data: States, labels: Tensor | None = None) -> States:
+        for samplers in self.below:
+            data = samplers.up.sample(data)
+        return self.stack.with_labels(self.backend, data, labels) if self.has_labels else data
+
+    def _reconstruct(self, data: States) -> States:
+        first = self.below[0] if self.below else self.rbm.machine
+        return first.down.sample(first.up.sample(data))
+
+    def comparisons(self, data: States, sweeps: int, labels: Tensor | None = None) -> Iterator[Comparison]:
+        yield Comparison(0, self.lift(data, labels), self._advance(sweeps))
+
+    @torch.no_grad()
+    def complete(self) -> None:
+        super().complete()
+        if self.pair is not None:
+            self.pair.generative.weight.copy_(self.pair.recognition.weight.T)
 
 
 class JointStage(Stage):
-    """Up-down training: wake-sleep in the directed layers, with the top RBM's persistent chains as the dreams."""
+    """Up-down training: wake-sleep in the directed layers, which sleep on the top RBM's negative samples."""
 
-    def __init__(self, backend: Backend, settings: Settings, model: DBN) -> None:
-        super().__init__(backend, settings)
-        self.model = model
-        self.labelled = model if model.classes else None
-        directed = [*model.recognition, *model.generative]
-        self.trained = [_machines(model)[-1], *(dict(layer.named_parameters()) for layer in directed)]
+    name = JOINT
 
-    def _build(self, states: list[LearnerState]) -> None:
-        super()._build(states)
-        kinds = [units for _, _, units in self.model._directed_layers()]
-        learner = self.backend.layer_learner
-        self.below = [learner(state, inputs=units) for state, units in zip(states[1:], kinds, strict=False)]
-        self.generative = [
-            learner(state, outputs=units) for state, units in zip(states[-len(kinds) :], kinds, strict=True)
-        ]
-        self.learners += [*self.below, *self.generative]
+    def __init__(self, model: RBM | DBN, backend: Backend, constants: Constants) -> None:
+        super().__init__(model, backend, constants)
+        pairs = self.stack.directed
+        self.weights = [self.stack.top_weights, *(pair.upward for pair in pairs), *(pair.downward for pair in pairs)]
+        self.has_labels = self.stack.labels is not None
+
+    def build_learners(self) -> None:
+        super().build_learners()
+        pairs = self.stack.directed
+        self.recognition: list[LayerLearner] = []
+        self.generative: list[LayerLearner] = []
+        for pair in pairs:
+            self.recognition.append(self.backend.layer_learner(pair.upward, inputs=pair.units))
+            self.generative.append(self.backend.layer_learner(pair.downward, outputs=pair.units))
+        self.learners += [*self.recognition, *self.generative]
+
+    def start(self, rows: Rows) -> None:
+        """Layers that have not been pre-trained start from the data as they would have then."""
+        for index in range(len(self.stack.directed) + 1):
+            if not (self.model._has_trained(JOINT) or self.model._has_trained(layer_stage(index))):
+                LayerStage(self.model, self.backend, self.constants, index).start(rows)
+
+    def lift(self, data: States, labels: Tensor | None = None) -> States:
+        for learner in self.recognition:
+            data = learner.layer.sample(data)
+        return self.stack.with_labels(self.backend, data, labels)
 
     def _reconstruct(self, data: States) -> States:
-        return self.generative[0].sample(self.below[0].sample(data))
+        return self.generative[0].layer.sample(self.recognition[0].layer.sample(data))
 
-    def learn(self, data: States, sweeps: int, step: Step, labels: Tensor | None = None) -> None:
-        layers = list(zip(self.below, self.generative, strict=True))
-        for up, down in layers:
-            cause = up.sample(data)
-            down.learn(cause, data, step)
-            data = cause
-        cause, self.chains = self.machine.learn(self._joined(data, labels), self.chains, sweeps, step)
-        cause = self.model._without_labels(self.backend, cause)
-        for up, down in reversed(layers):
-            dream = down.sample(cause)
-            up.learn(dream, cause, step)
-            cause = dream
+    def comparisons(self, data: States, sweeps: int, labels: Tensor | None = None) -> Iterator[Comparison]:
+        depth = len(self.recognition)
+        lower = data
+        for index in range(depth):
+            upper = self.recognition[index].layer.sample(lower)
+            yield Comparison(1 + depth + index, upper, lower)
+            lower = upper
+        visible = self.stack.with_labels(self.backend, lower, labels)
+        negatives = self._advance(sweeps)
+        yield Comparison(0, visible, negatives)
+        upper = self.stack.without_labels(self.backend, negatives.visible)
+        for index in reversed(range(depth)):
+            lower = self.generative[index].layer.sample(upper)
+            yield Comparison(1 + index, lower, upper)
+            upper = lower

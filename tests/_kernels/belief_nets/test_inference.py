@@ -1,4 +1,4 @@
-"""Pólya-Gamma draws, their sums, and the sampling of a layer's causes, on each back end that has them."""
+"""Pólya-Gamma draws, their sums, and the sampling of a layer's latents, on each back end that has them."""
 
 import enumeration
 import numpy as np
@@ -42,12 +42,12 @@ def test_draws_have_the_exact_moments_and_the_law_of_the_polyagamma_package(engi
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(5000, 37, 45), (2049, 32, 3), (300, 31, 64)])
 def test_sums_match_their_definition(engine, rows, inputs, outputs):
     layer = randomised(nn.Linear(inputs, outputs), scale=0.5)
-    causes, effects = torch.rand(rows, inputs).round(), torch.rand(rows, outputs).round()
-    squares, shifts = engine.inference(layer.weight, layer.bias).moments(engine.draw(causes), engine.draw(effects))
-    extended, (later, earlier) = np.column_stack([array(causes), np.ones(rows)]), np.tril_indices(inputs + 1)
+    latents, effects = torch.rand(rows, inputs).round(), torch.rand(rows, outputs).round()
+    squares, shifts = engine.inference(layer.weight, layer.bias).moments(engine.draw(latents), engine.draw(effects))
+    extended, (later, earlier) = np.column_stack([array(latents), np.ones(rows)]), np.tril_indices(inputs + 1)
     np.testing.assert_array_equal(array(shifts), (array(effects) - 0.5).T @ extended)
     mean, variance = (
-        each.T @ (extended[:, later] * extended[:, earlier]) for each in exact_moments(array(layer(causes)))
+        each.T @ (extended[:, later] * extended[:, earlier]) for each in exact_moments(array(layer(latents)))
     )
     assert np.abs((array(squares) - mean) / np.sqrt(variance)).max() < MOST_STANDARD_ERRORS + 1  # Of up to 33,000.
 
@@ -60,11 +60,11 @@ def test_causes_are_drawn_from_their_posterior(engine, beta, has_gaps, steep):
         layer.weight[::32, 0], layer.bias[::32], effect[::32] = steep, -steep - 3, 0
     every = enumeration.states(4)
     log_probs = log_expit((every @ array(layer.weight).T + array(layer.bias)) * (2 * array(effect) - 1)) @ array(known)
-    inference, causes = engine.inference(layer.weight, layer.bias), engine.draw(torch.zeros(chains, 4))
+    inference, latents = engine.inference(layer.weight, layer.bias), engine.draw(torch.zeros(chains, 4))
     outputs, mask = (engine.draw(each.expand(chains, -1)) for each in (effect, known))
     for _ in range(8):
-        causes, reported = inference.resample(causes, engine.cast(priors), outputs, mask if has_gaps else None, beta)
-    bits = engine.to_tensor(causes, 4)
+        latents, reported = inference.resample(latents, engine.cast(priors), outputs, mask if has_gaps else None, beta)
+    bits = engine.to_tensor(latents, 4)
     np.testing.assert_allclose(array(reported), log_probs[enumeration.codes(bits)], rtol=1e-5)
     assert enumeration.p_value(bits, softmax(beta * log_probs + every @ array(priors[0]))) > LEAST_P_VALUE
     assert enumeration.p_value(bits, softmax(every @ array(priors[0]))) < LEAST_P_VALUE

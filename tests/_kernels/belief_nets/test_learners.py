@@ -6,17 +6,53 @@ import torch
 from enumeration import LEAST_P_VALUE, MOST_STANDARD_ERRORS, bits_of, randomised
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
-from torchstoch._kernels.belief_nets.interface import Step, initial_state
+from torchstoch._kernels.belief_nets.interface import Offsets, Step
+from torchstoch._units import Weights
 from torchstoch.nn import RBM
+from torchstoch.optim import CenteredAdam
 
-RATE, DECAY, SQUARE_DECAY, OFFSET_SHARE, EPSILON = 0.01, 0.02, 0.9, 0.3, 0.05
-
-
-def step_settings(count):
-    return Step(RATE, (1 - SQUARE_DECAY) / (1 - SQUARE_DECAY**count), OFFSET_SHARE, DECAY, EPSILON)
+RATE, DECAY, SQUARE_DECAY, OFFSET_WEIGHT, EPSILON = 0.01, 0.02, 0.9, 0.3, 0.05
 
 
-class CenteredAdam:
+class Stepper:
+    """A learner with the rule: fused where the back end has that, and otherwise through `optim.CenteredAdam`."""
+
+    def __init__(self, engine, start, fused):
+        if fused and not engine.is_fused:
+            pytest.skip("this back end has no fused step")
+        self.values = {name: engine.cast(value).clone().contiguous() for name, value in start.items()}
+        self.weights = weights = Weights(**self.values)
+        self.learner = (engine.machine_learner if "input_bias" in start else engine.layer_learner)(weights)
+        self.offsets = Offsets(*(weights.bias.new_zeros(size) for size in weights.weight.shape[::-1]))
+        self.squares = Weights(*(torch.zeros_like(value) for value in self.values.values()))
+        self.rule = None if fused else CenteredAdam(self.values.values(), beta=SQUARE_DECAY)
+
+    def step(self, given, against, count, lr=RATE, decay=DECAY, eps=EPSILON):
+        contrast = self.learner.contrast(given, against)
+        if self.rule is None:
+            square_weight = (1 - SQUARE_DECAY) / (1 - SQUARE_DECAY**count)
+            step = Step(lr, square_weight, OFFSET_WEIGHT, decay, eps)
+            return self.learner.descend(contrast, self.squares, self.offsets, step)
+        gradient = self.learner.gradient(contrast, decay)
+        for value, slope in zip(self.values.values(), gradient.weights, strict=False):
+            value.grad = slope
+        for offset, mean in zip(self.offsets, gradient.means, strict=True):
+            offset.lerp_(mean, OFFSET_WEIGHT)
+        weight, bias, input_bias = self.weights
+        self.rule.center(
+            weight, bias, self.offsets.inputs, *() if input_bias is None else (input_bias, self.offsets[1])
+        )
+        self.rule.param_groups[0].update(lr=lr, eps=eps)
+        self.rule.step()
+        return self.learner.refresh()
+
+
+@pytest.fixture(params=["fused", "by gradient"])
+def fused(request):
+    return request.param == "fused"
+
+
+class Oracle:
     """Adam's second moments for the centered parameters, applied with epsilon under the root."""
 
     def __init__(self, state):
@@ -38,44 +74,45 @@ class CenteredAdam:
             self.centered[name].data.copy_(value)
 
 
-def in_half_precision(learner):
-    return type(learner).__name__.startswith("Triton")
+def in_half_precision(stepper):
+    return type(stepper.learner).__name__.startswith("Triton")
 
 
-def snapshot(learner, names):
+def snapshot(stepper):
     """The parameters in float64, and the weights as the learner's chains see them."""
-    values = {name: learner.read(name).cpu().double().clone() for name in names}
-    quantum = getattr(learner, "quantum", None)
+    values = {name: value.cpu().double().clone() for name, value in stepper.values.items()}
+    quantum = stepper.learner.packed.rounded.scale if hasattr(stepper.learner, "packed") else None
     seen = values["weight"] if quantum is None else (values["weight"] / quantum).round() * quantum
-    if in_half_precision(learner):
+    if in_half_precision(stepper):
         seen = values["weight"].half().double()
     return values, seen - values["weight"]
 
 
-def assert_changes(learner, before, expected):
+def assert_changes(stepper, before, expected):
     # float16 rounds a probability by up to 2⁻¹², in each of two phases, and a step magnifies that by RATE / EPSILON.
-    atol = 5e-6 + in_half_precision(learner) * 2 * 2**-12 * RATE / EPSILON
+    atol = 5e-6 + in_half_precision(stepper) * 2 * 2**-12 * RATE / EPSILON
     for name, change in expected.items():
-        torch.testing.assert_close(learner.read(name).cpu().double() - before[name], change, rtol=1e-3, atol=atol)
+        torch.testing.assert_close(stepper.values[name].cpu().double() - before[name], change, rtol=1e-3, atol=atol)
 
 
 @pytest.mark.parametrize(
     ("visibles", "hiddens", "rows", "chains"), [(5, 3, 7, 7), (70, 33, 3, 50), (32, 64, 150, 1), (1, 1, 1, 2)]
 )
-def test_machine_steps(engine, visibles, hiddens, rows, chains):
+def test_machine_steps(engine, fused, visibles, hiddens, rows, chains):
     rbm = randomised(RBM(visibles, hiddens), scale=0.5).requires_grad_(False)
     start = {"weight": rbm.weight, "bias": rbm.hidden_bias, "input_bias": rbm.visible_bias}
-    learner, oracle = engine.machine_learner(initial_state(**start)), CenteredAdam(start)
+    stepper, oracle = Stepper(engine, start, fused), Oracle(start)
     hidden = engine.draw(torch.rand(chains, hiddens))
     mu, lam = torch.zeros(visibles).double(), torch.zeros(hiddens).double()
     for count in range(1, 6):
         data = (torch.rand(rows, visibles) < 0.3).double()
-        before, rounding = snapshot(learner, start)
-        visible, hidden = learner.learn(engine.draw(data), hidden, 2, step_settings(count))
+        before, rounding = snapshot(stepper)
+        visible, hidden, _ = negatives = stepper.learner.advance(hidden, 2)
+        stepper.step(engine.draw(data), negatives, count)
 
         seen = before["weight"] + rounding
-        mu = mu.lerp(data.mean(0), OFFSET_SHARE)
-        lam = lam.lerp((data @ seen.T + before["bias"]).sigmoid().mean(0), OFFSET_SHARE)
+        mu = mu.lerp(data.mean(0), OFFSET_WEIGHT)
+        lam = lam.lerp((data @ seen.T + before["bias"]).sigmoid().mean(0), OFFSET_WEIGHT)
         oracle.move_to(
             weight=before["weight"],
             bias=before["bias"] + seen @ mu,
@@ -90,49 +127,49 @@ def test_machine_steps(engine, visibles, hiddens, rows, chains):
         change = oracle.changes(minus_free_energy(data) - minus_free_energy(negative), count)
         change["bias"] -= change["weight"] @ mu
         change["input_bias"] -= lam @ change["weight"]
-        assert_changes(learner, before, change)
+        assert_changes(stepper, before, change)
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "rows"), [(5, 3, 7), (70, 33, 40), (32, 64, 1)])
-def test_layer_steps(engine, inputs, outputs, rows):
+def test_layer_steps(engine, fused, inputs, outputs, rows):
     start = {"weight": 0.5 * torch.randn(outputs, inputs), "bias": torch.randn(outputs)}
-    learner, oracle = engine.layer_learner(initial_state(**start)), CenteredAdam(start)
+    stepper, oracle = Stepper(engine, start, fused), Oracle(start)
     mu = torch.zeros(inputs).double()
     for count in range(1, 6):
         given, targets = torch.rand(rows, inputs).round().double(), torch.rand(rows, outputs).round().double()
-        before, rounding = snapshot(learner, start)
-        learner.learn(engine.draw(given), engine.draw(targets), step_settings(count))
+        before, rounding = snapshot(stepper)
+        stepper.step(engine.draw(given), engine.draw(targets), count)
 
-        mu = mu.lerp(given.mean(0), OFFSET_SHARE)
+        mu = mu.lerp(given.mean(0), OFFSET_WEIGHT)
         oracle.move_to(weight=before["weight"], bias=before["bias"] + (before["weight"] + rounding) @ mu)
         logits = (given - mu) @ (oracle.centered["weight"] + rounding).T + oracle.centered["bias"]
         change = oracle.changes(-binary_cross_entropy_with_logits(logits, targets, reduction="sum") / rows, count)
         change["bias"] -= change["weight"] @ mu
-        assert_changes(learner, before, change)
+        assert_changes(stepper, before, change)
 
 
 def test_chains_and_gradient_match_enumeration(engine):
     rbm = randomised(RBM(5, 4)).requires_grad_(False)
-    learner = engine.machine_learner(initial_state(rbm.weight, rbm.hidden_bias, rbm.visible_bias))
+    learner = engine.machine_learner(Weights(*map(engine.cast, (rbm.weight, rbm.hidden_bias, rbm.visible_bias))))
     data, chains = torch.rand(20, 5).round(), 40_000
-    # With the squares held at 1 and the offsets at 0, the step is the plain gradient.
-    step = Step(rate=1.0, square_share=0.0, offset_share=0.0, weight_decay=0.0, epsilon=1.0)
-    visible, _ = learner.learn(engine.draw(data), engine.draw(torch.zeros(chains, 4)), 20, step)
+    visible, _, _ = negatives = learner.advance(engine.draw(torch.zeros(chains, 4)), 20)
 
     assert enumeration.p_value(bits_of(engine, visible, 5), enumeration.marginal(rbm)) > LEAST_P_VALUE
     expected_pairs = enumeration.states(4).T @ enumeration.joint(rbm).T @ enumeration.states(5)
     gradient = rbm(data).T @ data / len(data) - torch.from_numpy(expected_pairs)
     largest_standard_error = 0.5 / chains**0.5
-    error = learner.read("weight").cpu() - rbm.weight - gradient
+    error = learner.gradient(learner.contrast(engine.draw(data), negatives)).weights.weight.cpu() + gradient
     assert error.abs().max() < MOST_STANDARD_ERRORS * largest_standard_error
 
 
 @pytest.mark.parametrize("size", [3.99, 4.0, 8.0, 1e4])
-def test_the_largest_weights_do_not_overflow_a_sum(engine, size):
+def test_the_largest_weights_do_not_overflow_a_sum(engine, fused, size):
     weight = size * torch.tensor([[1.0], [-1.0]]).expand(2, 100)
-    learner = engine.layer_learner(initial_state(weight, torch.zeros(2)))
+    stepper = Stepper(engine, {"weight": weight, "bias": torch.zeros(2)}, fused)
     ones = engine.draw(torch.ones(50, 100))
-    for _ in range(3):  # The weights grow past a power of two on the way.
-        assert torch.equal(bits_of(engine, learner.sample(ones), 2), torch.tensor([1.0, 0.0]).expand(50, 2))
-        learner.learn(ones, learner.sample(ones), Step(size, 1.0, 0.0, -1.0, 1e-3))
-    assert learner.read("weight").cpu().abs().min() > 3.9 * size
+    for count in range(1, 4):  # The weights grow past a power of two on the way.
+        assert torch.equal(
+            bits_of(engine, stepper.learner.layer.sample(ones), 2), torch.tensor([1.0, 0.0]).expand(50, 2)
+        )
+        stepper.step(ones, stepper.learner.layer.sample(ones), count, lr=size, decay=-1.0, eps=1e-3)
+    assert stepper.values["weight"].cpu().abs().min() > 3.9 * size

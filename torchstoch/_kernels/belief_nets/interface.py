@@ -2,70 +2,84 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._processes import ProcessGroup
-from ..._units import BINARY, Units
+from ..._units import BINARY, Units, Weights
 
 States = Any
-"""Rows of units in a back end's own format, which has `len`. Only the plain back end has any but binary ones."""
+"""Rows of activities in a back end's own format, which has `len` and can be sliced by row."""
 
-LearnerState = dict[str, Tensor]
-"""What a learner carries from step to step, the same on every back end; see `initial_state`."""
+Contrast = Any
+"""What a learner has gathered from a batch, in its back end's own format. It is valid until the next one is made."""
+
+Learn = Callable[..., None]
+"""One step of training, from a batch, a number of sweeps, a `Step`, and perhaps the batch's labels."""
 
 
 class Step(NamedTuple):
-    """The settings of one update.
+    """The settings of one step of `optim.CenteredAdam`, which compiled back ends fuse with the gradient.
 
-    With g the gradient of the log-likelihood in centered coordinates, less `weight_decay` times the weights::
-
-        square ← square + square_share · (g² + epsilon² − square)
-        parameter ← parameter + rate · g / √square
-
-    which is Adam without momentum. Before that, each unit's offset moves `offset_share` of the way to its mean
-    over the data batch. Biases are stored uncentered, so each also takes up the shift that the change of the
-    weights makes at the offsets (Melchior, Fischer and Wiskott 2016).
+    Attributes:
+        lr: The learning rate.
+        square_weight: The weight of the new squared gradient in its running mean.
+        offset_weight: The weight of the batch's mean activities in the offsets, which move before the step.
+        weight_decay: The L2 penalty on the weights, and not on the biases.
+        eps: What is added, in quadrature, to the root of the mean square.
     """
 
-    rate: float
-    square_share: float
-    offset_share: float
+    lr: float
+    square_weight: float
+    offset_weight: float
     weight_decay: float
-    epsilon: float
+    eps: float
 
 
-Learn = Callable[..., None]
-"""One step of training, from a batch, a number of sweeps, the settings, and perhaps the batch's labels."""
+class Offsets(NamedTuple):
+    """Running means of a layer's inputs and outputs, on which its gradient is centered.
 
-
-def initial_state(
-    weight: Tensor, bias: Tensor, input_bias: Tensor | None = None, log_sd: Tensor | None = None
-) -> LearnerState:
-    """The state of a learner that starts at a `weight` and a `bias`.
-
-    A machine also has an `input_bias`, and with Gaussian inputs their `log_sd`; its state then needs a `least_log_sd`.
+    The outputs of a directed layer are not centered, so theirs stay 0.
     """
-    parameters = {"weight": weight, "bias": bias, "input_bias": input_bias, "log_sd": log_sd}
-    state = {name: value for name, value in parameters.items() if value is not None}
-    state |= {f"{name}_square": torch.ones_like(value) for name, value in state.items()}
-    return state | {
-        "input_offset": weight.new_zeros(weight.shape[1]),
-        "output_offset": torch.zeros_like(bias),
-    }
+
+    inputs: Tensor
+    outputs: Tensor
+
+
+class Gradient(NamedTuple):
+    """The gradient of a batch's mean negative log-likelihood, averaged over the processes.
+
+    Attributes:
+        weights: For the layer's weight and biases.
+        units: For the parameters of an RBM's visible units, by name.
+        means: The batch's mean statistics, toward which the offsets move.
+    """
+
+    weights: Weights
+    units: dict[str, Tensor]
+    means: Offsets
+
+
+class Negatives(NamedTuple):
+    """Where an RBM's chains are after some sweeps. `probabilities` holds P(h | visible), in the back end's format."""
+
+    visible: States
+    hidden: States
+    probabilities: Any
 
 
 class Layer(ABC):
     """Independent outputs at the fields bias + weight @ inputs. A binary one is on with probability σ(field)."""
 
     @abstractmethod
-    def sample(self, inputs: States) -> States: ...
+    def sample(self, inputs: States) -> States:
+        """Draw the outputs for each row."""
 
     @abstractmethod
     def log_prob(self, inputs: States, outputs: States) -> Tensor:
-        """log p(outputs | inputs) for each row, in float64."""
+        """Return log p(outputs | inputs), of shape (rows,), in float64."""
 
 
 class Inference(ABC):
@@ -90,17 +104,18 @@ class Inference(ABC):
 
 
 class Machine(ABC):
-    """A restricted Boltzmann machine with fixed weights."""
+    """A restricted Boltzmann machine."""
 
     up: Layer
     down: Layer
 
     @abstractmethod
-    def gibbs(self, visible: States, sweeps: int) -> States: ...
+    def gibbs(self, visible: States, sweeps: int) -> States:
+        """Return the visible states after so many sweeps from `visible`."""
 
     @abstractmethod
     def free_energy(self, visible: States) -> Tensor:
-        """In float64."""
+        """Return F(v), of shape (rows,), in float64."""
 
     @abstractmethod
     def anneal(self, visible: States, betas: Tensor, base: Tensor) -> tuple[States, Tensor]:
@@ -113,91 +128,181 @@ class Machine(ABC):
 
 
 class Learner(ABC):
-    """Weights under training."""
+    """Follows weights that are being trained. They stay the caller's own tensors, and change in place."""
 
     @abstractmethod
-    def sample(self, inputs: States) -> States:
-        """Draw the outputs, or a machine's hidden units."""
+    def refresh(self, weights: Weights | None = None) -> None:
+        """Read the weights again, after anything but `descend` has changed them, or follow others of their shape.
+
+        Only a learner that does not round can be given others.
+        """
 
     @abstractmethod
-    def read(self, name: str) -> Tensor:
-        """One entry of the learner's state. It may share memory that the next step changes."""
+    def gradient(self, contrast: Contrast, weight_decay: float = 0.0) -> Gradient:
+        """Return the gradient, in new tensors, with that of an L2 penalty on the weights."""
+
+    def descend(self, contrast: Contrast, squares: Weights, offsets: Offsets, step: Step) -> None:
+        """Move the offsets and take a step of `optim.CenteredAdam`, with no gradient in memory.
+
+        The weights, `squares` and `offsets` change in place. Only a back end that `is_fused` has this.
+        """
+        raise NotImplementedError
 
 
 class LayerLearner(Learner):
+    """Raises the mean of log p(targets | inputs) in a directed layer.
+
+    Attributes:
+        layer: The layer at the weights as they are now.
+    """
+
+    layer: Layer
+
     @abstractmethod
-    def learn(self, inputs: States, targets: States, step: Step) -> None:
-        """Ascend the mean of log p(targets | inputs)."""
+    def contrast(self, inputs: States, targets: States) -> Contrast:
+        """Compare the targets with what the layer predicts."""
 
 
 class MachineLearner(Learner):
-    @abstractmethod
-    def sample_inputs(self, hidden: States) -> States: ...
+    """Lowers mean F(data) − mean F(chains) in an RBM.
+
+    Attributes:
+        machine: The RBM at the weights as they are now.
+    """
+
+    machine: Machine
 
     @abstractmethod
-    def learn(self, data: States, hidden: States, sweeps: int, step: Step) -> tuple[States, States]:
-        """Advance the chains from `hidden`, then descend mean F(data) − mean F(chains).
+    def advance(self, hidden: States, sweeps: int) -> Negatives:
+        """Run the chains for at least one sweep from `hidden`, which may be overwritten."""
 
-        Returns the chains' new visible and hidden states. `hidden` may be overwritten.
-        """
+    @abstractmethod
+    def contrast(self, data: States, negatives: Negatives) -> Contrast:
+        """Compare the data with the negative samples."""
 
 
 class Backend(ABC):
-    """Makes layers, machines and learners that share one random stream. Their arguments are never changed."""
+    """Makes layers, machines and learners that share one RNG, and checks the shapes of what it is given.
 
+    Attributes:
+        is_fused: Whether its learners have `descend`.
+        processes: Those over which its learners average their gradients.
+    """
+
+    is_fused: ClassVar[bool] = False
     device: torch.device
     dtype: torch.dtype
-    processes = ProcessGroup()  # The processes over which learners average their gradients.
+    processes = ProcessGroup()
 
     def replayed(self, learn: Learn) -> Learn:
-        """`learn`, in the form that is fastest to call many times. It must use only this back end's objects."""
+        """Return `learn` in the form that is fastest to call many times. It must use only this back end's objects."""
         return learn
 
     def cast(self, tensor: Tensor) -> Tensor:
-        """`tensor`, without its graph, on the device and in the dtype that the back end computes in."""
+        """Return `tensor`, without its graph, on the device and in the dtype that the back end computes in."""
         return tensor.detach().to(self.device, self.dtype)
 
     @abstractmethod
     def reseed(self, seed: int) -> None:
-        """Switch to a private random stream."""
+        """Switch to a private RNG with this seed."""
+
+    @abstractmethod
+    def reseed_from(self, generator: torch.Generator | None) -> None:
+        """Go on with random numbers that follow from the present state of `generator`, or of the global one."""
 
     @abstractmethod
     def draw(self, probabilities: Tensor, rows: Tensor | None = None) -> States:
         """Turn each entry of `probabilities[rows]` on with that probability. Zeros and ones stay as they are."""
 
+    def draw_at(self, fields: Tensor, units: Units) -> States:
+        """Draw states of `units` at these fields, of shape (rows, width)."""
+        return self.draw(fields.sigmoid())
+
+    def states_of(self, activities: Tensor, units: Units) -> States:
+        """Return states of `units` from activities that may be means, as `Units.realize` does."""
+        return self.draw(activities)
+
+    def read(self, table: Tensor, rows: Tensor, units: Units) -> States:
+        """Return states of `units` from some rows of a dense table of values."""
+        if type(units) is type(BINARY):
+            return self.draw(table, rows)
+        return self.states_of(units.encode(table[rows.to(table.device, non_blocking=table.is_cuda)]), units)
+
     @abstractmethod
+    def to_tensor(self, states: States, width: int) -> Tensor:
+        """Return the activities, of shape (rows, width)."""
+
     def repeat(self, states: States, times: int) -> States:
-        """Each row `times` times in succession."""
+        """Return each row `times` times in succession."""
+        return states.repeat_interleave(times, 0)
 
-    @abstractmethod
-    def to_tensor(self, states: States, units: int) -> Tensor: ...
+    def take(self, states: States, rows: Tensor) -> States:
+        """Return some rows, by indices that are on the CPU."""
+        return states[rows.to(self.device, non_blocking=True)]
 
-    @abstractmethod
-    def where(self, mask: States, chosen: States, otherwise: States) -> States: ...
+    def where(self, mask: States, chosen: States, otherwise: States) -> States:
+        return chosen.where(mask > 0, otherwise)
 
     def join(self, pieces: list[States]) -> States:
         return torch.cat(pieces)
 
-    def states_of(self, values: Tensor, units: Units) -> States:
-        """Binary units draw their values as probabilities, and others hold them."""
-        return self.draw(values) if units.kind == "binary" else self.cast(values)
+    def layer(self, weight: Tensor, bias: Tensor, inputs: Units = BINARY, outputs: Units = BINARY) -> Layer:
+        return self._layer(check_weights(Weights(weight, bias)), inputs, outputs)
 
-    def draw_at(self, fields: Tensor, units: Units) -> States:
-        return self.draw(fields.sigmoid())
+    def machine(self, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor, visible: Units = BINARY) -> Machine:
+        return self._machine(check_weights(Weights(weight, hidden_bias, visible_bias)), visible)
 
-    @abstractmethod
-    def layer(self, weight: Tensor, bias: Tensor, inputs: Units = BINARY, outputs: Units = BINARY) -> Layer: ...
+    def inference(self, weight: Tensor, bias: Tensor, outputs: Units = BINARY) -> Inference:
+        return self._inference(check_weights(Weights(weight, bias)), outputs)
 
-    @abstractmethod
-    def machine(
-        self, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor, visible: Units = BINARY
-    ) -> Machine: ...
+    def layer_learner(self, weights: Weights, inputs: Units = BINARY, outputs: Units = BINARY) -> LayerLearner:
+        """Return a learner that may sample with rounded weights, if that is faster."""
+        return self._layer_learner(check_weights(weights), inputs, outputs)
 
-    @abstractmethod
-    def inference(self, weight: Tensor, bias: Tensor, outputs: Units = BINARY) -> Inference: ...
-
-    @abstractmethod
-    def layer_learner(self, state: LearnerState, inputs: Units = BINARY, outputs: Units = BINARY) -> LayerLearner: ...
+    def machine_learner(self, weights: Weights, visible: Units = BINARY, *, rounds: bool = True) -> MachineLearner:
+        """Return a learner that, if it `rounds`, may sample with rounded weights. Only such a one can `descend`."""
+        return self._machine_learner(check_weights(weights), visible, rounds)
 
     @abstractmethod
-    def machine_learner(self, state: LearnerState, visible: Units = BINARY) -> MachineLearner: ...
+    def _layer(self, weights: Weights, inputs: Units, outputs: Units) -> Layer: ...
+
+    @abstractmethod
+    def _machine(self, weights: Weights, visible: Units) -> Machine: ...
+
+    @abstractmethod
+    def _inference(self, weights: Weights, outputs: Units) -> Inference: ...
+
+    @abstractmethod
+    def _layer_learner(self, weights: Weights, inputs: Units, outputs: Units) -> LayerLearner: ...
+
+    @abstractmethod
+    def _machine_learner(self, weights: Weights, visible: Units, rounds: bool) -> MachineLearner: ...
+
+
+def check_weights(weights: Weights) -> Weights:
+    """Refuse mismatched shapes, with which a compiled kernel would read or write foreign memory."""
+    weight, bias, input_bias = weights
+    fits_inputs = input_bias is None or input_bias.shape == weight.shape[1:]
+    if weight.ndim != 2 or weight.numel() == 0 or bias.shape != weight.shape[:1] or not fits_inputs:
+        biases = " and ".join(str(tuple(each.shape)) for each in (bias, input_bias) if each is not None)
+        raise ValueError(
+            f"a weight of shape {tuple(weight.shape)} does not fit biases of shape {biases}; "
+            "a weight has a row for each output or hidden unit, and a column for each input or visible unit"
+        )
+    return weights
+
+
+def check_in_place(learned: Weights, squares: Weights, offsets: Offsets, device: torch.device) -> None:
+    """Refuse tensors that a fused step could not change in place."""
+    outputs, inputs = learned.weight.shape
+    shapes = [(outputs, inputs), (outputs,), (inputs,)] * 2 + [(inputs,), (outputs,)]
+    for tensor, shape in zip([*learned, *squares, *offsets], shapes, strict=True):
+        if tensor is None:
+            continue
+        if tensor.shape != shape or tensor.dtype != torch.float32 or tensor.device != device:
+            raise ValueError(
+                f"the state of training has a {tensor.dtype} tensor of shape {tuple(tensor.shape)} on {tensor.device}, "
+                f"where the model needs float32 of shape {shape} on {device}; it belongs to another model"
+            )
+        if not tensor.is_contiguous():
+            raise ValueError("the state of training has a tensor that is not contiguous; call .contiguous() on it")

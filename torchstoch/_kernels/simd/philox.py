@@ -4,7 +4,7 @@ A counter-based generator has no state to share: a unit's random number is a fun
 which draw it is, so it cannot depend on the thread that computes it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -64,10 +64,17 @@ def uniform(_: Any, seed: Any, tick: Any, row: Any, tile: Any) -> Any:
     return lanes_type(types.int64, types.int64, types.int64, types.int64), generate
 
 
-class Stream:
+class Key(NamedTuple):
+    """The seed of a kernel's random numbers, and the first of the ticks that are reserved for it."""
+
+    seed: int
+    tick: int
+
+
+class PhiloxRNG:
     """A seed, and how many ticks of it have been used. One draw of a layer, on all rows, uses one tick.
 
-    Unless `restart` gives it one, the seed comes from `generator` when it is first needed.
+    Unless `reseed` gives it one, the seed comes from `generator` when it is first needed.
     """
 
     def __init__(self, generator: torch.Generator | None) -> None:
@@ -75,13 +82,13 @@ class Stream:
         self.tick = 0
         self.seed: int | None = None
 
-    def restart(self, seed: int) -> None:
+    def reseed(self, seed: int | None) -> None:
         self.seed = seed
         self.tick = 0
 
-    def take(self, ticks: int) -> tuple[int, int]:
-        """Reserve `ticks` ticks; returns the seed and the first of them."""
+    def take(self, ticks: int) -> Key:
+        """Reserve so many ticks."""
         if self.seed is None:
             self.seed = int(torch.randint(2**63 - 1, (), generator=self.generator, device="cpu"))
         self.tick += ticks
-        return self.seed, self.tick - ticks
+        return Key(self.seed, self.tick - ticks)

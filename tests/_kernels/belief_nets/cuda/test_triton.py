@@ -80,7 +80,7 @@ def test_every_kernel_compiles_for_ampere_and_hopper():
     for job in jobs:
         kernels = json.loads(job.communicate()[0])
         on_tensor_cores = {"sample", "score", "anneal", "contrast"}
-        others = {"draw", "advance", "write_step", "statistics", "update_weights", "update_bias"}
+        others = {"draw", "advance", "write_step", "statistics", "move_offset", "update_weights", "update_bias"}
         assert {kernel["name"] for kernel in kernels} == on_tensor_cores | others
         assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] in on_tensor_cores)
         assert all(kernel["bytes"] and kernel["shared_memory"] <= 99 * 1024 for kernel in kernels)  # As on an RTX card.

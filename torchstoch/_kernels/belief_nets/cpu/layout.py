@@ -25,7 +25,7 @@ def zero_panels(columns: int, rows: int, dtype: torch.dtype = torch.float32) -> 
 
 
 def to_bits(words: Words, units: int) -> NDArray[np.uint8]:
-    return np.unpackbits(words.view(np.uint8), 1, units, "little")
+    return np.unpackbits(check_states(words, tile_count(units)).view(np.uint8), 1, units, "little")
 
 
 def from_bits(bits: NDArray[np.uint8]) -> Words:
@@ -38,16 +38,11 @@ def to_vector(values: Tensor, padding: float = 0) -> Floats:
     return vector
 
 
-def to_panels(weight: Tensor, dtype: torch.dtype = torch.float32) -> Panels:
-    """Lay out a matrix of shape (outputs, inputs)."""
-    outputs, inputs = weight.shape
-    panels = zero_panels(outputs, inputs, dtype)
-    target = torch.from_numpy(panels).view(len(panels), -1, WIDTH).mT[:, :, :inputs]
-    whole, rest = divmod(outputs, WIDTH)
-    target[:whole] = weight.detach()[: whole * WIDTH].unflatten(0, (whole, WIDTH))
-    target[whole:, :rest] = weight.detach()[whole * WIDTH :]
-    return panels
-
-
-def from_panels(panels: Panels, outputs: int, inputs: int) -> Tensor:
-    return torch.from_numpy(panels).view(len(panels), -1, WIDTH).mT.flatten(0, 1)[:outputs, :inputs]
+def check_states(states: Words, tiles: int, rows: int | None = None) -> Words:
+    """Return `states` as the kernels need them, and refuse any that they would read past the end of."""
+    if states.dtype != np.uint32 or states.shape != (len(states) if rows is None else rows, tiles):
+        raise ValueError(
+            f"states of shape {states.shape} in words of 32 units do not fit a layer of {tiles} words; "
+            "the model's layers must match each other in size"
+        )
+    return np.ascontiguousarray(states)

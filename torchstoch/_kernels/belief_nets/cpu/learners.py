@@ -1,122 +1,146 @@
-"""The Numba back end's learners: they own the padded arrays and call the kernels in order."""
+"""The Numba back end's learners, which own the scratch arrays and call the kernels in order."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...._processes import ProcessGroup
+from ...._units import Weights
 from ...simd.lanes import WIDTH
-from ...simd.philox import Stream
-from ..interface import LayerLearner, Learner, LearnerState, MachineLearner, Step
-from . import learning, sampling
-from .layout import from_panels, tile_count, to_panels, to_vector, zero_panels, zeros
-from .rounded import quantum_for
+from ...simd.philox import PhiloxRNG
+from ..interface import (
+    Gradient,
+    LayerLearner,
+    Learner,
+    MachineLearner,
+    Negatives,
+    Offsets,
+    Step,
+    check_in_place,
+    check_weights,
+)
+from . import descent, gradients, sampling
+from .gradients import Batch
+from .layers import NumbaLayer, NumbaMachine
+from .layout import check_states, tile_count, zero_panels, zeros
+from .packed import PackedWeights, as_array
 from .sampling import NO_PROBABILITIES
-from .sparse import NEVER_ON, Floats, Words
+from .sparse import Floats, Words
+
+_NO_TARGETS = np.empty((0, 0), np.uint32)
+_NO_PRODUCTS = np.empty((0, 0), np.float32)
 
 
 class _Learner(Learner):
-    def __init__(self, stream: Stream, processes: ProcessGroup, state: LearnerState) -> None:
-        self.stream = stream
+    def __init__(self, rng: PhiloxRNG, processes: ProcessGroup, packed: PackedWeights) -> None:
+        self.rng = rng
         self.processes = processes
-        self.shapes = {name: value.shape for name, value in state.items()}
-        self.arrays = {
-            name: to_panels(value) if value.ndim == 2 else to_vector(value, NEVER_ON * name.endswith("bias"))
-            for name, value in state.items()
-        }
-        self.output_tiles, self.input_tiles = map(tile_count, self.shapes["weight"])
-        self.error_sums = zeros(self.output_tiles * WIDTH)
-        self.input_gap = zeros(self.input_tiles * WIDTH)
-        self.output_shifts = zeros(self.input_tiles, self.output_tiles * WIDTH)
-        self.input_shifts = zeros(self.output_tiles, self.input_tiles * WIDTH)
-        self.products = zeros(self.output_tiles * (processes.size > 1), self.arrays["weight"].shape[1])
-        self.phase_rows = (0, 0)
-        self._round_weights(quantum_for(float(self.read("weight").abs().max())))
+        self.packed = packed
+        self.output_tiles, self.input_tiles = map(tile_count, packed.shape)
+        self.batch = self._empty_batch(0)
+        self.bound: tuple[Weights, Offsets] | None = None
 
-    def read(self, name: str) -> Tensor:
-        array = self.arrays[name]
-        shape = self.shapes[name]
-        return from_panels(array, *shape) if len(shape) == 2 else torch.from_numpy(array[: shape[0]])
+    def refresh(self, weights: Weights | None = None) -> None:
+        if weights is not None:
+            self.packed.weights = check_weights(weights)
+            self.bound = None
+        self.packed.refresh()
 
-    def sample(self, inputs: Words) -> Words:
-        return self._up(inputs, NO_PROBABILITIES)
-
-    def _round_weights(self, quantum: float) -> None:
-        whole = (self.read("weight") / quantum).round()
-        self.quantum = quantum
-        self.rounded = to_panels(whole, torch.int16)
-        self.mirror = to_panels(whole.T, torch.int16) if "input_bias" in self.arrays else self.rounded[:0]
-
-    def _reserve(self, data_rows: int, chains: int) -> None:
-        """Size the scratch arrays for a batch; allocating them at each step would cost a tenth of it."""
-        if self.phase_rows != (data_rows, chains):
-            self.phase_rows = (data_rows, chains)
-            self.positive, self.negative = (zeros(self.output_tiles, rows * WIDTH) for rows in self.phase_rows)
-            self.errors = zero_panels(self.output_tiles * WIDTH, data_rows + chains)
-
-    def _up(self, inputs: Words, probabilities: Floats) -> Words:
-        outputs = np.empty((len(inputs), self.output_tiles), np.uint32)
-        up = (self.rounded, self.arrays["bias"])
-        sampling.alternate(*up, *up, self.quantum, inputs, outputs, probabilities, 1, *self.stream.take(1))
-        return outputs
-
-    def _ascend_layer(self, inputs: Words, data_rows: int, step: Step) -> None:
-        """Update the weights and the outputs' biases from `self.errors`."""
-        arrays = self.arrays
-        learning.input_statistics(inputs, data_rows, arrays["input_offset"], step.offset_share, self.input_gap)
-        if self.processes.size > 1:
-            learning.sum_products(inputs, self.errors, self.products)
-            shared = (self.products, self.error_sums, self.input_gap, arrays["input_offset"])
-            self.processes.average(*map(torch.from_numpy, shared))
-        largest_weight = learning.update_weights(
-            *(inputs, self.errors, self.products, self.error_sums, arrays["input_offset"], arrays["output_offset"]),
-            *(arrays["weight"], arrays["weight_square"], self.rounded, self.mirror),
-            *(self.output_shifts, self.input_shifts),
-            *(self.quantum, step.rate, step.square_share, step.weight_decay, step.epsilon),
+    def _empty_batch(self, rows: int) -> Batch:
+        return Batch(
+            inputs=np.empty((rows, self.input_tiles), np.uint32),
+            errors=zero_panels(self.output_tiles * WIDTH, rows),
+            input_means=zeros(self.input_tiles * WIDTH),
+            output_means=zeros(self.output_tiles * WIDTH),
+            input_gradient=zeros(self.input_tiles * WIDTH),
+            output_gradient=zeros(self.output_tiles * WIDTH),
         )
-        self._ascend_bias("bias", self.error_sums, self.output_shifts, step)
-        if (quantum := quantum_for(largest_weight)) != self.quantum:
-            self._round_weights(quantum)
 
-    def _ascend_bias(self, name: str, gradient: Floats, shifts: Floats, step: Step) -> None:
-        bias = self.arrays[name]
-        squares = self.arrays[f"{name}_square"]
-        learning.update_bias(bias, squares, gradient, shifts, step.rate, step.square_share, step.epsilon)
+    def _compare(self, inputs: list[Words], targets: Words, negatives: Floats) -> Batch:
+        rows = sum(map(len, inputs))
+        if len(self.batch.inputs) != rows:  # Allocating at each step would cost a tenth of it.
+            self.batch = self._empty_batch(rows)
+        np.concatenate(inputs, out=self.batch.inputs, casting="no")
+        self.rng.take(1)  # Runs of format 1 spent a tick here, and so resume with the random numbers that they had.
+        gradients.compare(self.packed.up, targets, negatives, self.batch)
+        return self.batch
+
+    def _averaged_gradient(self, batch: Batch, weight_decay: float) -> Tensor:
+        """Return the gradient of the weights. It and the vectors of `batch` are averaged over the processes."""
+        gradient = torch.empty(self.packed.shape, dtype=torch.float32, device="cpu")
+        gradients.weight_gradient(batch, self.packed.read_weight(), float(weight_decay), gradient.numpy())
+        if self.processes.size > 1:
+            vectors = (batch.input_means, batch.output_means, batch.input_gradient, batch.output_gradient)
+            self.processes.average(gradient, *map(torch.from_numpy, vectors))
+        return gradient
+
+    def gradient(self, contrast: Batch, weight_decay: float = 0.0) -> Gradient:
+        def unpadded(vector: Floats, units: int) -> Tensor:
+            return torch.from_numpy(vector[:units].copy())
+
+        outputs, inputs = self.packed.shape
+        weight = self._averaged_gradient(contrast, weight_decay)
+        input_bias = None if self.packed.weights.input_bias is None else unpadded(contrast.input_gradient, inputs)
+        means = Offsets(unpadded(contrast.input_means, inputs), unpadded(contrast.output_means, outputs))
+        return Gradient(Weights(weight, unpadded(contrast.output_gradient, outputs), input_bias), {}, means)
+
+    def descend(self, contrast: Batch, squares: Weights, offsets: Offsets, step: Step) -> None:
+        if self.bound is None or self.bound[0] is not squares or self.bound[1] is not offsets:
+            self._bind(squares, offsets)
+        matrix = self.matrix
+        if self.processes.size > 1:
+            matrix = matrix._replace(products=self._averaged_gradient(contrast, 0.0).numpy())
+        largest_weight = descent.descend(contrast, matrix, self.inputs, self.outputs, self.packed.rounded, step)
+        self.packed.suit_to(largest_weight)
+
+    def _bind(self, squares: Weights, offsets: Offsets) -> None:
+        """Check the tensors that `descend` changes, and keep them as arrays for as long as it is given the same."""
+
+        def side(bias: Tensor | None, squares: Tensor | None, offset: Tensor, padded_bias: Floats) -> descent.Side:
+            center = zeros(tile_count(len(offset)) * WIDTH)
+            return descent.Side(
+                bias=center[:0] if bias is None else as_array(bias),
+                squares=center[:0] if squares is None else as_array(squares),
+                offset=as_array(offset),
+                padded_bias=padded_bias,
+                center=center,
+                shifts=zeros(self.output_tiles + self.input_tiles - tile_count(len(offset)), len(center)),
+            )
+
+        weights = self.packed.weights
+        check_in_place(weights, squares, offsets, torch.device("cpu"))
+        self.matrix = descent.Matrix(self.packed.read_weight(), as_array(squares.weight), _NO_PRODUCTS)
+        self.inputs = side(weights.input_bias, squares.input_bias, offsets.inputs, self.packed.input_bias)
+        self.outputs = side(weights.bias, squares.bias, offsets.outputs, self.packed.bias)
+        self.bound = (squares, offsets)
 
 
 class NumbaLayerLearner(_Learner, LayerLearner):
-    def learn(self, inputs: Words, targets: Words, step: Step) -> None:
-        self._reserve(len(inputs), 0)
-        self._up(inputs, self.positive)
-        learning.prediction_errors(targets, self.positive, self.errors, self.error_sums)
-        self._ascend_layer(inputs, len(inputs), step)
+    def __init__(self, rng: PhiloxRNG, processes: ProcessGroup, weights: Weights) -> None:
+        super().__init__(rng, processes, PackedWeights(weights, rounds=True))
+        self.layer = NumbaLayer(rng, self.packed)
+
+    def contrast(self, inputs: Words, targets: Words) -> Batch:
+        return self._compare([inputs], check_states(targets, self.output_tiles, len(inputs)), NO_PROBABILITIES)
 
 
 class NumbaMachineLearner(_Learner, MachineLearner):
-    def sample_inputs(self, hidden: Words) -> Words:
-        inputs = np.empty((len(hidden), self.input_tiles), np.uint32)
-        down = (self.mirror, self.arrays["input_bias"])
-        sampling.alternate(*down, *down, self.quantum, hidden, inputs, NO_PROBABILITIES, 1, *self.stream.take(1))
-        return inputs
+    def __init__(self, rng: PhiloxRNG, processes: ProcessGroup, weights: Weights, rounds: bool) -> None:
+        super().__init__(rng, processes, PackedWeights(weights, rounds))
+        self.machine = NumbaMachine(rng, self.packed)
+        self.probabilities = NO_PROBABILITIES
 
-    def learn(self, data: Words, hidden: Words, sweeps: int, step: Step) -> tuple[Words, Words]:
-        self._reserve(len(data), len(hidden))
-        inputs = np.empty((len(data) + len(hidden), self.input_tiles), np.uint32)
-        inputs[: len(data)] = data
-        visible = inputs[len(data) :]
-        hidden = hidden.copy()
-        sampling.alternate(
-            *(self.mirror, self.arrays["input_bias"], self.rounded, self.arrays["bias"], self.quantum),
-            *(hidden, visible, self.negative, 2 * sweeps, *self.stream.take(2 * sweeps)),
-        )
-        self._up(data, self.positive)
-        offset = self.arrays["output_offset"]
-        share = step.offset_share
-        if self.processes.size > 1:  # Errors can be averaged only if all are centered on the same offsets.
-            self.processes.average(mean := torch.from_numpy(self.positive).view(-1, len(data), WIDTH).mean(1).flatten())
-            torch.from_numpy(offset).lerp_(mean, share)
-            share = 0.0
-        learning.contrast_errors(self.positive, self.negative, offset, share, self.errors, self.error_sums)
-        self._ascend_layer(inputs, len(data), step)
-        self._ascend_bias("input_bias", self.input_gap, self.input_shifts, step)
-        return visible, hidden
+    def advance(self, hidden: Words, sweeps: int) -> Negatives:
+        hidden = check_states(hidden, self.output_tiles)
+        visible = np.empty((len(hidden), self.input_tiles), np.uint32)
+        if self.probabilities.shape[1] != len(hidden) * WIDTH:
+            self.probabilities = zeros(self.output_tiles, len(hidden) * WIDTH)
+        draws = 2 * sweeps
+        key = self.rng.take(draws)
+        sampling.alternate(self.packed.down, self.packed.up, hidden, visible, self.probabilities, draws, key)
+        return Negatives(visible, hidden, self.probabilities)
+
+    def contrast(self, data: Words, negatives: Negatives) -> Batch:
+        if negatives.probabilities.shape != (self.output_tiles, len(negatives.visible) * WIDTH):
+            raise ValueError("the negative samples are not from this learner's last sweep")
+        return self._compare([data, negatives.visible], _NO_TARGETS, negatives.probabilities)

@@ -1,7 +1,7 @@
-"""The Pólya-Gamma draws of `_backends/polya_gamma.py` on vectors, and the sums that weights are sampled from."""
+"""The Pólya-Gamma draws of `plain/polya_gamma.py` on vectors, and the sums that weights are sampled from."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
@@ -10,20 +10,33 @@ from numpy.typing import NDArray
 from ...simd.compiler import inline, threaded
 from ...simd.lanes import WIDTH, Lanes, absolute, bits_less, from_bits, full, load, sqrt, store, where_less
 from ...simd.logistic import decay, log
-from ...simd.philox import uniform
-from .sparse import Floats, Lists, Panels, Words, empty_lists, list_active, sum_rows
+from ...simd.philox import Key, uniform
+from .sparse import Floats, Lists, Projection, Words, empty_lists, list_active, sum_rows
 
 ROUNDS = 64  # Each accepts at least half, so the last is never reached.
 TICKS = 3 * ROUNDS
 UNROLLED = 4
 
 Offsets = NDArray[np.uint32]
-Starts = NDArray[np.int64]
+
+
+class Pairs(NamedTuple):
+    """From `starts[k (k + 1) / 2 + l]` on, `offsets` lists the rows in which inputs k and l ≤ k are both on."""
+
+    starts: NDArray[np.int64]
+    offsets: Offsets
+
+
+class Moments(NamedTuple):
+    """Σ γ h hᵀ by output tile and pair of inputs, and Σ (v − ½) h by output tile and input."""
+
+    squares: Floats
+    shifts: Floats
 
 
 @inline
 def _half_square_of_normal(first: Lanes, second: Lanes) -> Lanes:
-    """By Box and Muller, from two uniform numbers, with the sine as its series."""
+    """Return z² / 2 for a normal z, from two uniform numbers (Box and Muller), with the sine as its series."""
     angle = second * (math.pi / 2)
     square = angle * angle
     series = 1 / 120 - square * (1 / 5040 - square * (1 / 362_880 - square * (1 / 39_916_800)))
@@ -38,7 +51,7 @@ def _draw(field: Lanes, seed: int, tick: int, row: int, tile: int) -> Lanes:
     for first in range(tick, tick + TICKS, 3):
         half_square = _half_square_of_normal(uniform(seed, first, row, tile), uniform(seed, first + 1, row, tile))
         smaller = 1 / (z + half_square + sqrt(half_square * (2 * z + half_square)))
-        # One number picks the root, and where it lies within that root's share is the accept test.
+        # One number picks the root, and where it lies within that root's interval is the accept test.
         odds = z * smaller
         place = uniform(seed, first + 2, row, tile) * (1 + odds)
         x = where_less(place, 1, smaller, 1 / (z * odds))
@@ -55,8 +68,8 @@ def _draw(field: Lanes, seed: int, tick: int, row: int, tile: int) -> Lanes:
 
 
 @threaded
-def list_pairs(threads: int, bits: NDArray[np.uint8], inputs: Words, starts: Starts, offsets: Offsets) -> None:
-    """From `starts[k (k + 1) / 2 + l]` on, write the offsets of the rows in which inputs k and l ≤ k are both on."""
+def list_pairs(threads: int, bits: NDArray[np.uint8], inputs: Words, starts: Any, offsets: Offsets) -> None:
+    """Fill in the `offsets` of `Pairs`, from the inputs both as bytes and as words."""
     units = bits.shape[1]
     lists = empty_lists(len(inputs), inputs.shape[1])
     list_active(inputs, 0, lists)
@@ -74,11 +87,13 @@ def list_pairs(threads: int, bits: NDArray[np.uint8], inputs: Words, starts: Sta
 
 
 @inline
-def _sum_listed(panel: Floats, offsets: Offsets, start: int, stop: int) -> Lanes:
+def _sum_listed(panel: Floats, pairs: Pairs, pair: int) -> Lanes:
+    offsets = pairs.offsets
     even = full(0)
     odd = full(0)
-    at = np.uint64(start)
-    while at != np.uint64(stop):
+    at = np.uint64(pairs.starts[pair])
+    stop = np.uint64(pairs.starts[pair + 1])
+    while at != stop:
         even += load(panel, (offsets[at],)) + load(panel, (offsets[at + np.uint64(1)],))
         odd += load(panel, (offsets[at + np.uint64(2)],)) + load(panel, (offsets[at + np.uint64(3)],))
         at += np.uint64(UNROLLED)
@@ -87,35 +102,23 @@ def _sum_listed(panel: Floats, offsets: Offsets, start: int, stop: int) -> Lanes
 
 @threaded
 def add_moments(
-    threads: int,
-    panels: Panels,
-    lists: Lists,
-    bias: Floats,
-    outputs: Words,
-    starts: Starts,
-    offsets: Offsets,
-    squares: Floats,
-    shifts: Floats,
-    seed: int,
-    tick: int,
+    threads: int, layer: Projection, lists: Lists, outputs: Words, pairs: Pairs, moments: Moments, key: Key
 ) -> None:
-    """Draw γ for a block of rows, and add Σ γ h hᵀ and Σ (v − ½) h, for one tile of outputs at a time.
+    """Draw γ for a block of rows, and add to the moments, for one tile of outputs at a time.
 
     The draws of a tile stay in cache while each pair of inputs adds up the rows that `list_pairs` found for it. Lists
     are padded with the offset of a last row of zeros.
     """
-    for each in prange(len(panels)):
+    for each in prange(len(layer.panels)):
         tile: Any = np.int64(each)
         panel = np.zeros((len(outputs) + 1) * WIDTH, np.float32)
         for row in range(len(outputs)):
-            field = load(bias, (tile * WIDTH,)) + sum_rows(panels, tile, lists, row)
-            store(panel, (row * WIDTH,), _draw(field, seed, tick, row, tile))
-        for pair in range(len(starts) - 1):
-            total = _sum_listed(panel, offsets, starts[pair], starts[pair + 1])
-            store(squares, (tile, pair), load(squares, (tile, pair)) + total)
+            field = load(layer.bias, (tile * WIDTH,)) + sum_rows(layer.panels, tile, lists, row)
+            store(panel, (row * WIDTH,), _draw(field, key.seed, key.tick, row, tile))
+        for pair in range(len(pairs.starts) - 1):
+            store(moments.squares, (tile, pair), load(moments.squares, (tile, pair)) + _sum_listed(panel, pairs, pair))
         for row in range(len(outputs)):
             store(panel, (row * WIDTH,), from_bits(outputs[row, tile]) - 0.5)
-        for unit in range(shifts.shape[1]):
-            pair = unit * (unit + 3) // 2
-            total = _sum_listed(panel, offsets, starts[pair], starts[pair + 1])
-            store(shifts, (tile, unit), load(shifts, (tile, unit)) + total)
+        for unit in range(moments.shifts.shape[1]):
+            total = _sum_listed(panel, pairs, unit * (unit + 3) // 2)
+            store(moments.shifts, (tile, unit), load(moments.shifts, (tile, unit)) + total)

@@ -11,25 +11,26 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ...simd.lanes import FLOATS, INT32, INTEGERS, WIDTH, address, lanes_type, shuffle
+from ...simd.lanes import FLOATS, INT32, INTEGERS, WIDTH, address, lanes_type
 
 GROUP = 8
 _LARGEST = 2**15 // GROUP - 1
-_FINEST_QUANTUM = 2.0**-10
+FINEST_QUANTUM = 2.0**-10
+COARSEST_QUANTUM = 2.0**-7  # Past this, at a weight of 32, rounding would blur the small weights.
 _SHORT = ir.IntType(16)
 _SHORTS = ir.VectorType(_SHORT, WIDTH)
 
 
 def quantum_for(largest_weight: float) -> float:
-    """The value of 1 in the rounded copy: the smallest power of two that leaves room for every weight."""
-    if not math.isfinite(largest_weight) or largest_weight <= _LARGEST * _FINEST_QUANTUM:
-        return _FINEST_QUANTUM
+    """Return the value of 1 in the rounded copy: the smallest power of two that leaves room for every weight."""
+    if not math.isfinite(largest_weight) or largest_weight <= _LARGEST * FINEST_QUANTUM:
+        return FINEST_QUANTUM
     return 2.0 ** math.ceil(math.log2(largest_weight / _LARGEST))
 
 
 @intrinsic
 def sum_rounded_rows(_: Any, panels: Any, panel_index: Any, lists: Any, list_index: Any) -> Any:
-    """The sum of the eight rows of `panels[panel_index]` whose offsets start at `lists[list_index]`."""
+    """Return the sum of the eight rows of `panels[panel_index]` whose offsets start at `lists[list_index]`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         panel = address(context, builder, signature, values, _SHORT)
@@ -45,34 +46,15 @@ def sum_rounded_rows(_: Any, panels: Any, panel_index: Any, lists: Any, list_ind
 
 
 @intrinsic
-def store_rounded(_: Any, panels: Any, index: Any, x: Any) -> Any:
-    """Write `x`, rounded to the nearest whole numbers, from `panels[index]` on."""
+def store_weights(_: Any, panels: Any, index: Any, x: Any) -> Any:
+    """Write `x` from `panels[index]` on, rounded to the nearest whole numbers if the panels hold such."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        # The sum has no fraction bits left, and its low half is the whole number in two's complement.
-        shifted = builder.fadd(values[2], FLOATS([1.5 * 2**23] * WIDTH))
-        whole = builder.trunc(builder.bitcast(shifted, INTEGERS), _SHORTS)
-        builder.store(whole, address(context, builder, signature, values, _SHORTS), align=2)
+        vector = values[2]
+        if panels.dtype == types.int16:
+            # The sum has no fraction bits left, and its low half is the whole number in two's complement.
+            shifted = builder.fadd(vector, FLOATS([1.5 * 2**23] * WIDTH))
+            vector = builder.trunc(builder.bitcast(shifted, INTEGERS), _SHORTS)
+        builder.store(vector, address(context, builder, signature, values, vector.type), align=2)
 
     return types.none(panels, index, lanes_type), generate
-
-
-@intrinsic
-def transpose_block(_: Any, source: Any, source_index: Any, target: Any, target_index: Any) -> Any:
-    """Write the transpose of the 32 x 32 block at `source[source_index]` to `target[target_index]`."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        read, write = (address(context, builder, signature, values, _SHORTS, first) for first in (0, 2))
-        rows = [builder.load(builder.gep(read, [INT32(row)]), align=2) for row in range(WIDTH)]
-        # Swap the off-diagonal halves, then the off-diagonal quarters within each half, and so on.
-        for span in (16, 8, 4, 2, 1):
-            upper = [lane - span + WIDTH if lane & span else lane for lane in range(WIDTH)]
-            lower = [lane + WIDTH if lane & span else lane + span for lane in range(WIDTH)]
-            for row in (row for row in range(WIDTH) if not row & span):
-                pair = rows[row], rows[row + span]
-                rows[row] = shuffle(builder, *pair, upper)
-                rows[row + span] = shuffle(builder, *pair, lower)
-        for row in range(WIDTH):
-            builder.store(rows[row], builder.gep(write, [INT32(row)]), align=2)
-
-    return types.none(source, source_index, target, target_index), generate

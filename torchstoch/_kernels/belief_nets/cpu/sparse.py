@@ -8,7 +8,7 @@ Panels hold float32, or for training whole numbers (see `rounded`), which take h
 additions.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -25,8 +25,17 @@ Panels = NDArray[Any]
 Words = NDArray[np.uint32]
 Lists = NDArray[np.uint32]  # In each row: offsets into a panel, then at least two groups of its zero row's.
 
+
+class Projection(NamedTuple):
+    """One direction of a layer, whose fields are `bias` plus `scale` times the sum of the active inputs' rows."""
+
+    panels: Panels
+    bias: Floats
+    scale: float
+
+
 NEVER_ON = -1e30  # The bias of the units that fill up the last tile.
-_BLOCK_ROWS = 128  # Enough to pay for fetching a panel, and few enough for their lists to stay in cache.
+BLOCK_ROWS = 128  # Enough to pay for fetching a panel, and few enough for their lists to stay in cache.
 
 _BIT_COUNTS = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 # For each byte, the offsets of the rows that it turns on, packed into eight bytes.
@@ -55,8 +64,8 @@ def _store_offsets(_: Any, lists: Any, index: Any, packed: Any, origin: Any) -> 
 
 @inline
 def block_count(rows: int, threads: int) -> int:
-    """Into how many blocks to cut `rows` rows, so that each thread gets as many."""
-    return min(rows, threads * -(-rows // (threads * _BLOCK_ROWS)))
+    """Return into how many blocks to cut `rows` rows, so that each thread gets as many."""
+    return min(rows, threads * -(-rows // (threads * BLOCK_ROWS)))
 
 
 @allocating
@@ -81,7 +90,7 @@ def list_active(words: Words, start: int, lists: Lists) -> None:
 
 
 def sum_rows(panels: Panels, tile: int, lists: Lists, row: int) -> Lanes:
-    """The sum of the rows of one panel that one list names."""
+    """Return the sum of the rows of one panel that one list names."""
     even = full(0)
     odd = full(0)
     at = np.uint64(0)  # Unsigned indices spare Numba's test for negative ones.
@@ -110,11 +119,12 @@ def _choose_sum(panels: Panels, tile: int, lists: Lists, row: int) -> Any:
 
 
 @inline
-def compute_fields(panels: Panels, scale: float, bias: Floats, tile: int, lists: Lists, fields: Floats) -> None:
+def compute_fields(projection: Projection, tile: int, lists: Lists, fields: Floats) -> None:
     """Write b + Wx for one tile of each listed row, and meanwhile fetch the next panel."""
-    share = min(panels.shape[1] // (WIDTH * len(lists)) + 1, 32)
-    offset = load(bias, (tile * WIDTH,))
+    panels = projection.panels
+    fetched_a_row = min(panels.shape[1] // (WIDTH * len(lists)) + 1, 32)
+    bias = load(projection.bias, (tile * WIDTH,))
     for row in range(len(lists)):
-        for unit in range(row * share, (row + 1) * share):
+        for unit in range(row * fetched_a_row, (row + 1) * fetched_a_row):
             prefetch(panels, (tile + 1, unit * WIDTH))
-        store(fields, (row,), offset + scale * sum_rows(panels, tile, lists, row))
+        store(fields, (row,), bias + projection.scale * sum_rows(panels, tile, lists, row))

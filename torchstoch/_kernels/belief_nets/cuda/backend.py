@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._units import BINARY, Units
-from ..interface import Backend, Inference, Layer, LayerLearner, Learn, LearnerState, Machine, MachineLearner, Step
+from ...._units import Units, Weights
+from ..interface import Backend, Inference, Layer, LayerLearner, Learn, Machine, MachineLearner, Step
 from . import sampling
 from .launching import Launcher, Replayer, grid, tiling
 from .layers import STATES, TritonLayer, TritonMachine
@@ -15,17 +15,22 @@ from .learners import DeviceStep, TritonLayerLearner, TritonMachineLearner
 
 
 class TritonBackend(Backend):
+    is_fused = True
     dtype = torch.float32
 
     def __init__(self, device: torch.device, generator: torch.Generator | None) -> None:
         self.device = device
         self.launch = Launcher(device, generator)
 
-    def _ready(self, *tensors: Tensor) -> list[Tensor]:
-        return [self.cast(tensor).contiguous() for tensor in tensors]
+    def _ready(self, tensor: Tensor) -> Tensor:
+        return self.cast(tensor).contiguous()
 
     def reseed(self, seed: int) -> None:
         self.launch.reseed(seed)
+
+    def reseed_from(self, generator: torch.Generator | None) -> None:
+        self.launch.generator = generator
+        self.launch.reseed(None)
 
     def draw(self, probabilities: Tensor, rows: Tensor | None = None) -> Tensor:
         if rows is not None:
@@ -38,33 +43,29 @@ class TritonBackend(Backend):
         states = torch.empty(shape, dtype=STATES, device=self.device)
         tiles = tiling(*shape)
         del tiles["DEPTH"]
-        arguments = (*self._ready(probabilities), rows, states, *self.launch.take_tick(), *shape)
+        arguments = (self._ready(probabilities), rows, states, *self.launch.take_tick(), *shape)
         self.launch(sampling.draw, grid(*shape, tiles), *arguments, **tiles)
         return states
 
-    def repeat(self, states: Tensor, times: int) -> Tensor:
-        return states.repeat_interleave(times, 0)
-
-    def to_tensor(self, states: Tensor, units: int) -> Tensor:
+    def to_tensor(self, states: Tensor, width: int) -> Tensor:
         return states.to(self.dtype)
 
-    def where(self, mask: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-        return chosen.where(mask > 0, otherwise)
+    def _layer(self, weights: Weights, inputs: Units, outputs: Units) -> Layer:
+        return TritonLayer(self.launch, self._ready(weights.weight), self._ready(weights.bias))
 
-    def layer(self, weight: Tensor, bias: Tensor, inputs: Units = BINARY, outputs: Units = BINARY) -> Layer:
-        return TritonLayer(self.launch, *self._ready(weight, bias))  # type: ignore[arg-type]
+    def _machine(self, weights: Weights, visible: Units) -> Machine:
+        assert weights.input_bias is not None
+        weight = self._ready(weights.weight)
+        return TritonMachine(self.launch, weight, self._ready(weights.bias), self._ready(weights.input_bias))
 
-    def machine(self, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor, visible: Units = BINARY) -> Machine:
-        return TritonMachine(self.launch, *self._ready(weight, hidden_bias, visible_bias))
+    def _inference(self, weights: Weights, outputs: Units) -> Inference:
+        raise ValueError("backend='triton' has no kernels that sample a directed layer's latents; use backend='auto'")
 
-    def inference(self, weight: Tensor, bias: Tensor, outputs: Units = BINARY) -> Inference:
-        raise ValueError("backend='triton' has no kernels that sample a directed layer's causes; use backend='auto'")
+    def _layer_learner(self, weights: Weights, inputs: Units, outputs: Units) -> LayerLearner:
+        return TritonLayerLearner(self.launch, self.processes, weights)
 
-    def layer_learner(self, state: LearnerState, inputs: Units = BINARY, outputs: Units = BINARY) -> LayerLearner:
-        return TritonLayerLearner(self.launch, self.processes, state)
-
-    def machine_learner(self, state: LearnerState, visible: Units = BINARY) -> MachineLearner:
-        return TritonMachineLearner(self.launch, self.processes, state)
+    def _machine_learner(self, weights: Weights, visible: Units, rounds: bool) -> MachineLearner:
+        return TritonMachineLearner(self.launch, self.processes, weights, rounds)
 
     def replayed(self, learn: Learn) -> Learn:
         if self.processes.size > 1:  # Not every process group's all-reduce can be captured.

@@ -1,4 +1,4 @@
-"""Tile sizes, kernel launches, the random stream, and the replay of launches as CUDA graphs."""
+"""Tile sizes, kernel launches, the RNG, and the replay of launches as CUDA graphs."""
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
@@ -33,7 +33,7 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class Launcher:
-    """Launches kernels on one device, and owns their random stream: a seed and a first tick, in device memory.
+    """Launches kernels on one device, and owns their RNG: a seed and a first tick, in device memory.
 
     Each launch that draws takes the next tick as a constant. A graph ends by adding the ticks that it took to the
     first tick, so its next replay draws what the same launches would have drawn without a graph.
@@ -43,7 +43,7 @@ class Launcher:
         self.device = device
         self.generator = generator
         self.ticks = 0
-        self.stream = torch.zeros(2, dtype=torch.int64, device=device)
+        self.rng = torch.zeros(2, dtype=torch.int64, device=device)
         self.is_seeded = False
 
     def __call__(self, kernel: Any, programs: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -52,12 +52,12 @@ class Launcher:
                 kernel[programs](*arguments, **constants)
 
     def reseed(self, seed: int | None) -> None:
-        """Start the stream again, in place, at `seed` or at one from the generator."""
-        self.stream.zero_()
+        """Start the RNG again, in place, at `seed` or at one from the generator."""
+        self.rng.zero_()
         if seed is None:
-            self.stream[:1].random_(generator=self.generator)
+            self.rng[:1].random_(generator=self.generator)
         else:
-            self.stream[:1].fill_(seed)
+            self.rng[:1].fill_(seed)
         self.ticks = 0
         self.is_seeded = True
 
@@ -65,11 +65,11 @@ class Launcher:
         if not self.is_seeded:
             self.reseed(None)
         self.ticks += 1
-        return self.stream, self.ticks - 1
+        return self.rng, self.ticks - 1
 
     def commit_ticks(self) -> None:
         if self.ticks:
-            self(sampling.advance, (1,), self.stream, self.ticks)
+            self(sampling.advance, (1,), self.rng, self.ticks)
             self.ticks = 0
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:

@@ -14,6 +14,16 @@ STATES = torch.float16
 _GRAPH_SWEEPS = 50
 
 
+def check_states(states: Tensor, width: int, rows: int | None = None) -> Tensor:
+    """Return `states` as the kernels need them, and refuse any that they would read past the end of."""
+    if states.dtype != STATES or states.shape != (len(states) if rows is None else rows, width):
+        raise ValueError(
+            f"states of shape {tuple(states.shape)} do not fit a layer of {width} units; "
+            "the model's layers must match each other in size"
+        )
+    return states.contiguous()
+
+
 class TritonLayer(Layer):
     """With `downward`, the layer that the transpose of `weight` makes."""
 
@@ -32,7 +42,8 @@ class TritonLayer(Layer):
 
     def run(self, kernel: Any, inputs: Tensor, *arguments: Any) -> None:
         """Launch a kernel whose arguments begin with the product's tensors and end with its sizes."""
-        (rows, width) = inputs.shape
+        inputs = check_states(inputs, self.weight.shape[0 if self.downward else 1])
+        rows, width = inputs.shape
         units = len(self.bias)
         tiles = tiling(rows, units)
         product = (inputs, self.weight, self.bias)
@@ -47,7 +58,8 @@ class TritonLayer(Layer):
         return states
 
     def log_prob(self, inputs: Tensor, outputs: Tensor) -> Tensor:
-        self.run(sampling.score, inputs, outputs, sums := self.zero_sums(len(inputs)))
+        sums = self.zero_sums(len(inputs))
+        self.run(sampling.score, inputs, check_states(outputs, len(self.bias), len(inputs)), sums)
         return sums.sum(0)
 
 
@@ -58,11 +70,13 @@ class TritonMachine(Machine):
     def __init__(self, launch: Launcher, weight: Tensor, hidden_bias: Tensor, visible_bias: Tensor) -> None:
         self.launch = launch
         self.up = TritonLayer(launch, weight, hidden_bias)
-        self.down = TritonLayer(launch, weight, visible_bias, True)
+        self.down = TritonLayer(launch, weight, visible_bias, downward=True)
         self.annealing: _Annealing | None = None
 
     def gibbs(self, visible: Tensor, sweeps: int) -> Tensor:
-        visible, hidden, replay = visible.clone(), self.up.empty(len(visible)), Replayer(self.launch)
+        visible = check_states(visible, len(self.down.bias)).clone()
+        hidden = self.up.empty(len(visible))
+        replay = Replayer(self.launch)
 
         def sweep(times: int) -> None:
             for _ in range(times):

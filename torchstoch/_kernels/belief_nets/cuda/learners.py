@@ -1,17 +1,30 @@
-"""Learners that launch kernels and nothing else, so that a whole step can be one graph.
+"""Learners whose fused step launches kernels and nothing else, so that a whole step can be one graph.
 
 Chains and gradients see the weights rounded to float16; the weights themselves stay in float32.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 from ...._processes import ProcessGroup
-from ..interface import LayerLearner, Learner, LearnerState, MachineLearner, Step
+from ...._units import Weights
+from ..interface import (
+    Gradient,
+    LayerLearner,
+    Learner,
+    MachineLearner,
+    Negatives,
+    Offsets,
+    Step,
+    check_in_place,
+    check_weights,
+)
 from . import learning
 from .launching import INTERPRETED, Launcher, grid, tiling
-from .layers import STATES, TritonLayer
+from .layers import STATES, TritonLayer, TritonMachine, check_states
 
 _STRIP = {"ROWS": 2**12 if INTERPRETED else 128, "COLUMNS": 32}
 _PATCH = {"ROWS": 32, "COLUMNS": 64}
@@ -25,62 +38,112 @@ class DeviceStep:
         self.numbers = torch.empty(len(Step._fields), dtype=torch.float32, device=launch.device)
 
     def write(self, step: "Step | DeviceStep") -> Tensor:
-        """The numbers of `step`, which stay where they are if they are on the device already."""
+        """Return the numbers of `step`, which stay where they are if they are on the device already."""
         if isinstance(step, DeviceStep):
             return step.numbers
         self.launch(learning.write_step, (1,), self.numbers, *map(float, step))
         return self.numbers
 
 
+class _Phase(NamedTuple):
+    inputs: Tensor
+    outputs: Tensor
+
+
+class _Sums(NamedTuple):
+    """The gradient of the weights and of each side's biases, and each side's mean over the data."""
+
+    products: Tensor
+    input_gradient: Tensor
+    output_gradient: Tensor
+    input_means: Tensor
+    output_means: Tensor
+
+
 class _Learner(Learner):
-    def __init__(self, launch: Launcher, processes: ProcessGroup, state: LearnerState) -> None:
+    def __init__(self, launch: Launcher, processes: ProcessGroup, weights: Weights, dtype: torch.dtype) -> None:
         self.launch = launch
         self.processes = processes
+        self.weights = weights
         self.step = DeviceStep(launch)
-        self.state = {
-            name: value.detach().to(launch.device, torch.float32).clone(memory_format=torch.contiguous_format)
-            for name, value in state.items()
-        }
-        weight = self.state["weight"]
-        self.units, self.inputs = weight.shape
-        self.up = TritonLayer(launch, weight.to(STATES), self.state["bias"])
-        self.products = torch.empty_like(weight)
-        self.input_gap = weight.new_empty(self.inputs)
-        self.output_gap = weight.new_empty(self.units)
-        down, across = grid(self.units, self.inputs, _PATCH)
-        self.input_shifts = weight.new_empty(down, self.inputs)
-        self.output_shifts = weight.new_empty(across, self.units)
+        self.shape = outputs, inputs = weights.weight.shape
+        self.rounded = torch.empty(self.shape, dtype=dtype, device=launch.device)
+        # The kernels sample with a bias itself if they can, so that a fused step needs no copy.
+        self.bias = self._ready(weights.bias)
+        self.input_bias = None if weights.input_bias is None else self._ready(weights.input_bias)
+        if dtype != STATES:  # Such a learner may be given other tensors to follow, and must not write to these.
+            self.bias = self.bias.clone()
+            self.input_bias = None if self.input_bias is None else self.input_bias.clone()
+        empty = self.bias.new_empty
+        self.sums = _Sums(empty(self.shape), empty(inputs), empty(outputs), empty(inputs), self.bias.new_zeros(outputs))
+        down, across = grid(outputs, inputs, _PATCH)
+        self.input_shifts = empty(down, inputs)
+        self.output_shifts = empty(across, outputs)
+        self.refresh()
 
-    def sample(self, inputs: Tensor) -> Tensor:
-        return self.up.sample(inputs)
+    def _ready(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self.launch.device, torch.float32).contiguous()
 
-    def read(self, name: str) -> Tensor:
-        return self.state[name]
+    def refresh(self, weights: Weights | None = None) -> None:
+        if weights is not None:
+            self.weights = check_weights(weights)
+        for copy, source in zip((self.rounded, self.bias, self.input_bias), self.weights, strict=True):
+            if copy is not None and source is not None and copy.data_ptr() != source.data_ptr():
+                copy.copy_(source.detach())
 
-    def _ascend_layer(self, first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], step: Tensor) -> None:
-        """Update the weights and the outputs' biases from the inputs and outputs of two phases."""
-        state = self.state
-        counts = (len(first[0]), len(second[0]))
-        shape = (self.units, self.inputs)
-        gaps = (self.input_gap, self.output_gap)
-        offsets = (state["input_offset"], state["output_offset"])
-        for *tables, gap in zip(first, second, offsets, gaps, strict=True):
-            self.launch(learning.statistics, _strips(gap), *tables, gap, step, *counts, len(gap), **_STRIP)
-        tiles = tiling(*shape) | ({"DEPTH": _STRIP["ROWS"]} if INTERPRETED else {})
-        self.launch(learning.contrast, grid(*shape, tiles), *first, *second, self.products, *counts, *shape, **tiles)
-        self.processes.average(self.products, *gaps, *offsets)
+    def _compare(self, data: _Phase, model: _Phase) -> _Sums:
+        outputs, inputs = self.shape
+        sums = self.sums
+        counts = (len(data.inputs), len(model.inputs))
+        output_means = None if self.input_bias is None else sums.output_means
+        for *tables, gradient, means in [
+            (data.inputs, model.inputs, sums.input_gradient, sums.input_means),
+            (data.outputs, model.outputs, sums.output_gradient, output_means),
+        ]:
+            arguments = (*tables, gradient, means, *counts, len(gradient))
+            self.launch(learning.statistics, _strips(gradient), *arguments, **_STRIP)
+        tiles = tiling(outputs, inputs) | ({"DEPTH": _STRIP["ROWS"]} if INTERPRETED else {})
+        arguments = (*data, *model, sums.products, *counts, outputs, inputs)
+        self.launch(learning.contrast, grid(outputs, inputs, tiles), *arguments, **tiles)
+        self.processes.average(*sums)
+        return sums
+
+    def gradient(self, contrast: _Sums, weight_decay: float = 0.0) -> Gradient:
+        weight = contrast.products.add(self._ready(self.weights.weight), alpha=weight_decay)
+        input_bias = None if self.input_bias is None else contrast.input_gradient.clone()
+        means = Offsets(contrast.input_means.clone(), contrast.output_means.clone())
+        return Gradient(Weights(weight, contrast.output_gradient.clone(), input_bias), {}, means)
+
+    def descend(self, contrast: _Sums, squares: Weights, offsets: Offsets, step: Step) -> None:
+        check_in_place(self.weights, squares, offsets, self.rounded.device)
+        numbers = self.step.write(step)
+        for offset, means in zip(offsets, (contrast.input_means, contrast.output_means), strict=True):
+            self.launch(learning.move_offset, _strips(offset), offset, means, numbers, len(offset), _STRIP["COLUMNS"])
         self.launch(
             learning.update_weights,
-            grid(*shape, _PATCH),
-            *(self.products, *gaps, *offsets, state["weight"], state["weight_square"], self.up.weight),
-            *(self.input_shifts, self.output_shifts, step, *shape),
+            grid(self.shape[0], self.shape[1], _PATCH),
+            products=contrast.products,
+            input_gradient=contrast.input_gradient,
+            output_gradient=contrast.output_gradient,
+            input_offset=offsets.inputs,
+            output_offset=offsets.outputs,
+            weights=self.weights.weight,
+            squares=squares.weight,
+            rounded=self.rounded,
+            input_shifts=self.input_shifts,
+            output_shifts=self.output_shifts,
+            step=numbers,
+            n_units=self.shape[0],
+            n_inputs=self.shape[1],
             **_PATCH,
         )
-        self._ascend_bias("bias", self.output_gap, self.output_shifts, step)
-
-    def _ascend_bias(self, name: str, gap: Tensor, shifts: Tensor, step: Tensor) -> None:
-        tensors = (self.state[name], self.state[f"{name}_square"], gap, shifts, step)
-        self.launch(learning.update_bias, _strips(gap), *tensors, *shifts.shape, **_STRIP)
+        for bias, bias_squares, gradient, shifts in [
+            (self.bias, squares.bias, contrast.output_gradient, self.output_shifts),
+            (self.input_bias, squares.input_bias, contrast.input_gradient, self.input_shifts),
+        ]:
+            if bias is not None:
+                arguments = (bias, bias_squares, gradient, shifts, numbers, *shifts.shape)
+                self.launch(learning.update_bias, _strips(bias), *arguments, **_STRIP)
 
 
 def _strips(vector: Tensor) -> tuple[int]:
@@ -88,28 +151,38 @@ def _strips(vector: Tensor) -> tuple[int]:
 
 
 class TritonLayerLearner(_Learner, LayerLearner):
-    def learn(self, inputs: Tensor, targets: Tensor, step: Step) -> None:
-        self.up.write(inputs, None, predictions := torch.empty_like(targets))
-        self._ascend_layer((inputs, targets), (inputs, predictions), self.step.write(step))
+    layer: TritonLayer
+
+    def __init__(self, launch: Launcher, processes: ProcessGroup, weights: Weights) -> None:
+        super().__init__(launch, processes, weights, STATES)
+        self.layer = TritonLayer(launch, self.rounded, self.bias)
+
+    def contrast(self, inputs: Tensor, targets: Tensor) -> _Sums:
+        targets = check_states(targets, len(self.bias), len(inputs))
+        predictions = self.layer.empty(len(inputs))
+        self.layer.write(inputs, None, predictions)
+        return self._compare(_Phase(inputs.contiguous(), targets), _Phase(inputs.contiguous(), predictions))
 
 
 class TritonMachineLearner(_Learner, MachineLearner):
-    def __init__(self, launch: Launcher, processes: ProcessGroup, state: LearnerState) -> None:
-        super().__init__(launch, processes, state)
-        self.down = TritonLayer(launch, self.up.weight, self.state["input_bias"], downward=True)
+    machine: TritonMachine
 
-    def sample_inputs(self, hidden: Tensor) -> Tensor:
-        return self.down.sample(hidden)
+    def __init__(self, launch: Launcher, processes: ProcessGroup, weights: Weights, rounds: bool) -> None:
+        super().__init__(launch, processes, weights, STATES if rounds else torch.float32)
+        assert self.input_bias is not None
+        self.machine = TritonMachine(launch, self.rounded, self.bias, self.input_bias)
 
-    def learn(self, data: Tensor, hidden: Tensor, sweeps: int, step: Step) -> tuple[Tensor, Tensor]:
-        visible = self.down.empty(len(hidden))
-        positive = self.up.empty(len(data))
-        negative = torch.empty_like(hidden)
+    def advance(self, hidden: Tensor, sweeps: int) -> Negatives:
+        hidden = check_states(hidden, len(self.bias))
+        visible = self.machine.down.empty(len(hidden))
+        probabilities = torch.empty_like(hidden)
         for sweep in range(1, sweeps + 1):
-            self.down.write(hidden, visible)
-            self.up.write(visible, hidden, negative if sweep == sweeps else None)
-        self.up.write(data, None, positive)
-        numbers = self.step.write(step)
-        self._ascend_layer((data, positive), (visible, negative), numbers)
-        self._ascend_bias("input_bias", self.input_gap, self.input_shifts, numbers)
-        return visible, hidden
+            self.machine.down.write(hidden, visible)
+            self.machine.up.write(visible, hidden, probabilities if sweep == sweeps else None)
+        return Negatives(visible, hidden, probabilities)
+
+    def contrast(self, data: Tensor, negatives: Negatives) -> _Sums:
+        probabilities = self.machine.up.empty(len(data))
+        self.machine.up.write(data, None, probabilities)
+        visible = check_states(negatives.visible, self.shape[1], len(negatives.probabilities))
+        return self._compare(_Phase(data.contiguous(), probabilities), _Phase(visible, negatives.probabilities))

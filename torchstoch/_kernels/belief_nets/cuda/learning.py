@@ -1,7 +1,7 @@
-"""Kernels for the update in `interface.Step`, whose five numbers they read from memory so that a replay sees them.
+"""Kernels for the gradient and the fused step. They read the `Step` from memory, so that a replay sees a new one.
 
-Both learners contrast two phases, each a table of inputs and one of outputs. With Δ for the mean over the first
-less the mean over the second, and μ and λ the offsets, the centered gradient is
+Both learners contrast two phases, each a table of inputs and one of outputs. With Δ for the mean over the model's
+phase less that over the data's, and μ and λ the offsets, the centered gradient is
 Δ(output inputᵀ) − λ Δ(input)ᵀ − Δ(output) μᵀ.
 """
 
@@ -12,19 +12,19 @@ import triton.language as tl
 
 from .tiles import Block, Pointer, read, span, write
 
-_RATE, _SQUARE_SHARE, _OFFSET_SHARE, _WEIGHT_DECAY, _EPSILON = map(tl.constexpr, range(5))
+_LR, _SQUARE_WEIGHT, _OFFSET_WEIGHT, _WEIGHT_DECAY, _EPS = map(tl.constexpr, range(5))
 
 
 @triton.jit
 def write_step(
-    step: Pointer, rate: float, square_share: float, offset_share: float, weight_decay: float, epsilon: float
+    step: Pointer, lr: float, square_weight: float, offset_weight: float, weight_decay: float, eps: float
 ) -> None:
     """A launch carries its arguments with it, whereas a copy from the host might wait for the device."""
-    tl.store(step + _RATE, rate)
-    tl.store(step + _SQUARE_SHARE, square_share)
-    tl.store(step + _OFFSET_SHARE, offset_share)
+    tl.store(step + _LR, lr)
+    tl.store(step + _SQUARE_WEIGHT, square_weight)
+    tl.store(step + _OFFSET_WEIGHT, offset_weight)
     tl.store(step + _WEIGHT_DECAY, weight_decay)
-    tl.store(step + _EPSILON, epsilon)
+    tl.store(step + _EPS, eps)
 
 
 @triton.jit
@@ -37,23 +37,30 @@ def _column_means(table: Pointer, units: Block, n_rows: int, n_units: int, ROWS:
 
 @triton.jit
 def statistics(
-    first: Pointer,
-    second: Pointer,
-    offset: Pointer,
-    gap: Pointer,
-    step: Pointer,
-    n_first: int,
-    n_second: int,
+    data: Pointer,
+    model: Pointer,
+    gradient: Pointer,
+    means: Pointer,
+    n_data: int,
+    n_model: int,
     n_units: int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Move one layer's `offset` toward its mean in the first phase, and write its Δ to `gap`."""
+    """Write one side's Δ to `gradient` and, unless `means` is None, its mean over the data to that."""
     units = span(0, COLUMNS)
-    mean = _column_means(first, units, n_first, n_units, ROWS)
-    old = tl.load(offset + units, units < n_units)
-    tl.store(offset + units, old + tl.load(step + _OFFSET_SHARE) * (mean - old), units < n_units)
-    tl.store(gap + units, mean - _column_means(second, units, n_second, n_units, ROWS), units < n_units)
+    data_mean = _column_means(data, units, n_data, n_units, ROWS)
+    tl.store(gradient + units, _column_means(model, units, n_model, n_units, ROWS) - data_mean, units < n_units)
+    if means is not None:
+        tl.store(means + units, data_mean, units < n_units)
+
+
+@triton.jit
+def move_offset(offset: Pointer, means: Pointer, step: Pointer, n_units: int, COLUMNS: tl.constexpr) -> None:
+    units = span(0, COLUMNS)
+    inside = units < n_units
+    old = tl.load(offset + units, inside)
+    tl.store(offset + units, old + tl.load(step + _OFFSET_WEIGHT) * (tl.load(means + units, inside) - old), inside)
 
 
 @triton.jit
@@ -77,13 +84,13 @@ def _add_products(
 
 @triton.jit
 def contrast(
-    first_inputs: Pointer,
-    first_outputs: Pointer,
-    second_inputs: Pointer,
-    second_outputs: Pointer,
+    data_inputs: Pointer,
+    data_outputs: Pointer,
+    model_inputs: Pointer,
+    model_outputs: Pointer,
     products: Pointer,
-    n_first: int,
-    n_second: int,
+    n_data: int,
+    n_model: int,
     n_units: int,
     n_inputs: int,
     ROWS: tl.constexpr,
@@ -94,26 +101,26 @@ def contrast(
     units = span(0, ROWS)
     columns = span(1, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    total = _add_products(total, second_outputs, second_inputs, units, columns, n_second, n_units, n_inputs, DEPTH)
-    total = total * n_first / -n_second
-    total = _add_products(total, first_outputs, first_inputs, units, columns, n_first, n_units, n_inputs, DEPTH)
-    write(products, units, columns, n_units, n_inputs, total / n_first)
+    total = _add_products(total, model_outputs, model_inputs, units, columns, n_model, n_units, n_inputs, DEPTH)
+    total = total * n_data / -n_model
+    total = _add_products(total, data_outputs, data_inputs, units, columns, n_data, n_units, n_inputs, DEPTH)
+    write(products, units, columns, n_units, n_inputs, total / -n_data)
 
 
 @triton.jit
-def _ascend(gradient: Block, square: Block, step: Pointer) -> Any:
-    """The change of a parameter, and its new mean square."""
-    epsilon = tl.load(step + _EPSILON)
-    share = tl.load(step + _SQUARE_SHARE)
-    square = square * (1 - share) + share * (gradient * gradient + epsilon * epsilon)
-    return tl.load(step + _RATE) * gradient / tl.sqrt(tl.maximum(square, 1e-30)), square
+def _normalised(gradient: Block, square: Block, step: Pointer) -> Any:
+    """Return the change of a parameter, and its new mean square."""
+    eps = tl.load(step + _EPS)
+    weight = tl.load(step + _SQUARE_WEIGHT)
+    square = square * (1 - weight) + weight * (gradient * gradient + eps * eps)
+    return -tl.load(step + _LR) * gradient / tl.sqrt(tl.maximum(square, 1e-30)), square
 
 
 @triton.jit
 def update_weights(
     products: Pointer,
-    input_gap: Pointer,
-    output_gap: Pointer,
+    input_gradient: Pointer,
+    output_gradient: Pointer,
     input_offset: Pointer,
     output_offset: Pointer,
     weights: Pointer,
@@ -132,28 +139,28 @@ def update_weights(
     columns = span(1, COLUMNS)
     is_unit = units < n_units
     is_input = columns < n_inputs
-    mu = tl.load(input_offset + columns, is_input, 0.0)
-    lam = tl.load(output_offset + units, is_unit, 0.0)
+    input_center = tl.load(input_offset + columns, is_input, 0.0)
+    output_center = tl.load(output_offset + units, is_unit, 0.0)
     weight = read(weights, units, columns, n_units, n_inputs)
     gradient = (
         read(products, units, columns, n_units, n_inputs)
-        - lam[:, None] * tl.load(input_gap + columns, is_input, 0.0)[None, :]
-        - tl.load(output_gap + units, is_unit, 0.0)[:, None] * mu[None, :]
-        - tl.load(step + _WEIGHT_DECAY) * weight
+        - output_center[:, None] * tl.load(input_gradient + columns, is_input, 0.0)[None, :]
+        - tl.load(output_gradient + units, is_unit, 0.0)[:, None] * input_center[None, :]
+        + tl.load(step + _WEIGHT_DECAY) * weight
     )
-    change, square = _ascend(gradient, read(squares, units, columns, n_units, n_inputs), step)
+    change, square = _normalised(gradient, read(squares, units, columns, n_units, n_inputs), step)
     write(squares, units, columns, n_units, n_inputs, square)
     write(weights, units, columns, n_units, n_inputs, weight + change)
     write(rounded, units, columns, n_units, n_inputs, weight + change)
-    tl.store(input_shifts + tl.program_id(0) * n_inputs + columns, tl.sum(change * lam[:, None], 0), is_input)
-    tl.store(output_shifts + tl.program_id(1) * n_units + units, tl.sum(change * mu[None, :], 1), is_unit)
+    tl.store(input_shifts + tl.program_id(0) * n_inputs + columns, tl.sum(change * output_center[:, None], 0), is_input)
+    tl.store(output_shifts + tl.program_id(1) * n_units + units, tl.sum(change * input_center[None, :], 1), is_unit)
 
 
 @triton.jit
 def update_bias(
     bias: Pointer,
     squares: Pointer,
-    gap: Pointer,
+    gradient: Pointer,
     shifts: Pointer,
     step: Pointer,
     n_shifts: int,
@@ -161,10 +168,10 @@ def update_bias(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Step along `gap`, and take up the `shifts` from `update_weights`."""
+    """Step along `gradient`, and take up the `shifts` from `update_weights`."""
     units = span(0, COLUMNS)
     inside = units < n_units
-    change, square = _ascend(tl.load(gap + units, inside, 0.0), tl.load(squares + units, inside, 1.0), step)
+    change, square = _normalised(tl.load(gradient + units, inside, 0.0), tl.load(squares + units, inside, 1.0), step)
     shift = _column_means(shifts, units, n_shifts, n_units, ROWS) * n_shifts
     tl.store(squares + units, square, inside)
     tl.store(bias + units, tl.load(bias + units, inside, 0.0) + change - shift, inside)

@@ -11,7 +11,7 @@ def draw(
     probabilities: Pointer,
     picks: Pointer,
     states: Pointer,
-    stream: Pointer,
+    rng: Pointer,
     tick: int,
     n_rows: int,
     n_units: int,
@@ -23,8 +23,8 @@ def draw(
     units = span(1, COLUMNS)
     sources = rows.to(tl.int64) if picks is None else tl.load(picks + rows, rows < n_rows, 0)
     inside = (rows[:, None] < n_rows) & (units[None, :] < n_units)
-    chances = tl.load(probabilities + sources[:, None] * n_units + units[None, :], inside, 0.0)
-    write(states, rows, units, n_rows, n_units, uniform(stream, tick, rows, COLUMNS) < chances)
+    probability = tl.load(probabilities + sources[:, None] * n_units + units[None, :], inside, 0.0)
+    write(states, rows, units, n_rows, n_units, uniform(rng, tick, rows, COLUMNS) < probability)
 
 
 @triton.jit(do_not_specialize=["tick"])
@@ -34,7 +34,7 @@ def sample(
     bias: Pointer,
     states: Pointer,
     probabilities: Pointer,
-    stream: Pointer,
+    rng: Pointer,
     tick: int,
     n_rows: int,
     n_inputs: int,
@@ -47,11 +47,11 @@ def sample(
     """Write a layer's states and its probabilities, either of which may be None."""
     rows = span(0, ROWS)
     units = span(1, COLUMNS)
-    chances = sigmoid(field(inputs, weight, bias, rows, units, n_rows, n_inputs, n_units, DOWNWARD, DEPTH))
+    probability = sigmoid(field(inputs, weight, bias, rows, units, n_rows, n_inputs, n_units, DOWNWARD, DEPTH))
     if probabilities is not None:
-        write(probabilities, rows, units, n_rows, n_units, chances)
+        write(probabilities, rows, units, n_rows, n_units, probability)
     if states is not None:
-        write(states, rows, units, n_rows, n_units, uniform(stream, tick, rows, COLUMNS) < chances)
+        write(states, rows, units, n_rows, n_units, uniform(rng, tick, rows, COLUMNS) < probability)
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def anneal(
     base: Pointer,
     betas: Pointer,
     sums: Pointer,
-    stream: Pointer,
+    rng: Pointer,
     tick: int,
     step: int,
     n_rows: int,
@@ -105,7 +105,7 @@ def anneal(
     units = span(1, COLUMNS)
     fields = field(inputs, weight, bias, rows, units, n_rows, n_inputs, n_units, DOWNWARD, DEPTH)
     beta = tl.load(betas + step)
-    noise = uniform(stream, tick, rows, COLUMNS)
+    noise = uniform(rng, tick, rows, COLUMNS)
     if DOWNWARD:
         start = tl.load(base + units, units < n_units, 0.0)[None, :]
         is_on = noise < sigmoid(start + beta * (fields - start))
@@ -119,5 +119,5 @@ def anneal(
 
 
 @triton.jit(do_not_specialize=["ticks"])
-def advance(stream: Pointer, ticks: int) -> None:
-    tl.store(stream + 1, tl.load(stream + 1) + ticks)
+def advance(rng: Pointer, ticks: int) -> None:
+    tl.store(rng + 1, tl.load(rng + 1) + ticks)

@@ -71,15 +71,15 @@ def field(
 
 
 @triton.jit
-def uniform(stream: Pointer, tick: int, rows: Block, COLUMNS: tl.constexpr) -> Block:
+def uniform(rng: Pointer, tick: int, rows: Block, COLUMNS: tl.constexpr) -> Block:
     """Philox4x32-10 on the counter (column // 4, row, low half of tick, high half of tick), as numbers in [0, 1).
 
-    The seed and the first tick are read from `stream` in memory, so a replayed launch draws anew.
+    The seed and the first tick are read from `rng` in memory, so a replayed launch draws anew.
     """
     blank = tl.zeros((rows.shape[0], COLUMNS // 4), tl.int32)
-    now = tl.load(stream + 1) + tick
+    now = tl.load(rng + 1) + tick
     first, second, third, fourth = tl.philox(
-        tl.load(stream),
+        tl.load(rng),
         blank + span(1, COLUMNS // 4)[None, :],
         blank + rows[:, None],
         blank + now.to(tl.int32),

@@ -23,7 +23,8 @@ class PlainInference(Inference):
     def resample(
         self, inputs: Tensor, priors: Tensor, outputs: Tensor, known: Tensor | None = None, beta: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        inputs, priors = inputs.clone(), priors.expand_as(inputs)
+        inputs = inputs.clone()
+        priors = priors.expand_as(inputs)
         size = max(1, (_CPU_PIECE if inputs.is_cpu else _GPU_PIECE) // len(self.bias))
         with torch.autocast(inputs.device.type, enabled=False):
             log_probs = [
@@ -53,12 +54,13 @@ class PlainInference(Inference):
     def moments(self, inputs: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
         units = inputs.shape[1] + 1
         later, earlier = torch.tril_indices(units, units, device=inputs.device)
-        squares, shifts = (inputs.new_zeros(len(self.bias), width) for width in (len(later), units))
+        squares = inputs.new_zeros(len(self.bias), len(later))
+        shifts = inputs.new_zeros(len(self.bias), units)
         size = max(1, _PAIR_ENTRIES // max(len(later), len(self.bias)))
         with torch.autocast(inputs.device.type, enabled=False):
-            for causes, effects in zip(inputs.split(size), outputs.split(size), strict=True):
-                draws = polya_gamma(torch.addmm(self.bias, causes, self.weight.T), self.generator)
-                by_unit = torch.nn.functional.pad(causes, (0, 1), value=1).T.contiguous()
+            for input_rows, output_rows in zip(inputs.split(size), outputs.split(size), strict=True):
+                draws = polya_gamma(torch.addmm(self.bias, input_rows, self.weight.T), self.generator)
+                by_unit = torch.nn.functional.pad(input_rows, (0, 1), value=1).T.contiguous()
                 squares.addmm_(draws.T, by_unit[later].mul_(by_unit[earlier]).T)
-                shifts.addmm_(effects.T - 0.5, by_unit.T)
+                shifts.addmm_(output_rows.T - 0.5, by_unit.T)
         return squares, shifts

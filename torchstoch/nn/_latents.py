@@ -9,8 +9,10 @@ from .._kernels.belief_nets.interface import Backend, States
 from .._units import BINARY, Units
 
 
-class Causes:
-    """`layers` has the weight and bias that give each layer's fields, from the visible one up.
+class Latents:
+    """The hidden layers of a directed net on a back end.
+
+    `layers` has the weight and bias that give each layer's fields, from the visible one up.
 
     A list of states has those of the hidden layers, from the first up.
     """
@@ -25,12 +27,12 @@ class Causes:
 
     def _logits_from(self, index: int, states: States) -> Tensor:
         weight, bias = self.layers[index]
-        causes = self.backend.to_tensor(states, weight.shape[1])
+        latents = self.backend.to_tensor(states, weight.shape[1])
         # `out` keeps a caller's autocast away.
-        return torch.addmm(bias, causes, weight.T, out=bias.new_empty(len(causes), len(bias)))
+        return torch.addmm(bias, latents, weight.T, out=bias.new_empty(len(latents), len(bias)))
 
     def descend(self, top: States) -> list[States]:
-        """A draw from the prior, given the last hidden layer."""
+        """Return a draw from the prior, given the last hidden layer."""
         hidden = [top]
         for index in range(len(self.layers) - 1, 0, -1):
             hidden.insert(0, self.backend.draw(self._logits_from(index, hidden[0]).sigmoid_()))
@@ -41,7 +43,7 @@ class Causes:
     ) -> Tensor:
         """Redraw every unit of `hidden`, in place, and return log p(known visible units | hidden).
 
-        The visible layer's say is raised to the power `beta`.
+        The likelihood of the visible layer is raised to the power `beta`.
         """
         logits = self.backend.cast(top_logits)
         for index in range(len(hidden) - 1, 0, -1):
@@ -52,5 +54,5 @@ class Causes:
 
 
 def annealing_path(steps: int) -> list[float]:
-    """From the prior to the posterior. Most of the change comes at the first small powers of the likelihood."""
+    """Return powers of the likelihood from 0 to 1. Most of the change comes at the first small ones."""
     return [(step / steps) ** 2 for step in range(steps + 1)]

@@ -1,0 +1,78 @@
+"""The Numba back end's layers and machines, which check their states and call the kernels."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...simd.philox import PhiloxRNG
+from ..interface import Layer, Machine
+from . import sampling
+from .layout import check_states, tile_count, to_vector
+from .packed import PackedWeights
+from .sampling import NO_PROBABILITIES
+from .sparse import NEVER_ON, Projection, Words
+
+
+class NumbaLayer(Layer):
+    """With `downward`, the layer that the transpose of the weights makes."""
+
+    def __init__(self, rng: PhiloxRNG, packed: PackedWeights, downward: bool = False) -> None:
+        self.rng = rng
+        self.packed = packed
+        self.downward = downward
+        self.output_tiles, self.input_tiles = map(tile_count, packed.shape[::-1] if downward else packed.shape)
+
+    @property
+    def projection(self) -> Projection:
+        return self.packed.down if self.downward else self.packed.up
+
+    def all_off(self, rows: int) -> Words:
+        return np.zeros((rows, self.output_tiles), np.uint32)
+
+    def sample(self, inputs: Words) -> Words:
+        inputs = check_states(inputs, self.input_tiles)
+        outputs = self.all_off(len(inputs))
+        sampling.alternate(self.projection, self.projection, inputs, outputs, NO_PROBABILITIES, 1, self.rng.take(1))
+        return outputs
+
+    def log_prob(self, inputs: Words, outputs: Words) -> Tensor:
+        inputs = check_states(inputs, self.input_tiles)
+        result = np.zeros(len(inputs))
+        sampling.score(self.projection, inputs, check_states(outputs, self.output_tiles, len(inputs)), result)
+        return torch.from_numpy(result)
+
+
+class NumbaMachine(Machine):
+    up: NumbaLayer
+    down: NumbaLayer
+
+    def __init__(self, rng: PhiloxRNG, packed: PackedWeights) -> None:
+        self.rng = rng
+        self.packed = packed
+        self.up = NumbaLayer(rng, packed)
+        self.down = NumbaLayer(rng, packed, downward=True)
+
+    def gibbs(self, visible: Words, sweeps: int) -> Words:
+        visible = check_states(visible, self.up.input_tiles).copy()
+        hidden = self.up.all_off(len(visible))
+        draws = 2 * sweeps
+        key = self.rng.take(draws)
+        sampling.alternate(self.packed.up, self.packed.down, visible, hidden, NO_PROBABILITIES, draws, key)
+        return visible
+
+    def free_energy(self, visible: Words) -> Tensor:
+        visible = check_states(visible, self.up.input_tiles)
+        # log p(no hidden unit is on | v) is minus the sum of the softplus terms.
+        result = self.up.log_prob(visible, self.up.all_off(len(visible)))
+        sampling.subtract_dot(visible, self.packed.down.bias, result.numpy())
+        return result
+
+    def anneal(self, visible: Words, betas: Tensor, base: Tensor) -> tuple[Words, Tensor]:
+        visible = check_states(visible, self.up.input_tiles).copy()
+        hidden = self.up.all_off(len(visible))
+        log_weights = np.zeros(len(visible))
+        padded_base = to_vector(base.expand(self.packed.shape[1]), NEVER_ON)
+        path = sampling.Path(betas.float().contiguous().numpy(), padded_base)
+        key = self.rng.take(2 * len(betas))
+        sampling.anneal(self.packed.up, self.packed.down, path, visible, hidden, log_weights, key)
+        return visible, torch.from_numpy(log_weights)

@@ -1,0 +1,81 @@
+"""Layers and machines in plain PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ...._units import BINARY, Units, Weights, softplus
+from ..interface import Layer, Machine
+
+Cast = Callable[[Tensor], Tensor]
+
+
+@dataclass
+class PlainRNG:
+    """Holds the generator that a back end shares with all that it has made, so that reseeding reaches them."""
+
+    generator: torch.Generator | None
+
+
+class PlainLayer(Layer):
+    def __init__(self, rng: PlainRNG, cast: Cast, weights: Weights, inputs: Units, outputs: Units) -> None:
+        self.rng = rng
+        self.weight = cast(weights.weight)
+        self.bias = cast(weights.bias)
+        self.inputs = inputs.frozen(cast)
+        self.outputs = outputs.frozen(cast)
+
+    def fields(self, inputs: Tensor) -> Tensor:
+        # `out` keeps a caller's autocast away; half-precision fields would bias the draws.
+        fields = inputs.new_empty(len(inputs), len(self.bias))
+        return torch.addmm(self.bias, self.inputs.statistic(inputs), self.weight.T, out=fields)
+
+    def expected(self, inputs: Tensor) -> Tensor:
+        """Return the mean statistic of the outputs, which for binary ones is their probability."""
+        return self.outputs.expected_statistic(self.fields(inputs))
+
+    def sample(self, inputs: Tensor) -> Tensor:
+        return self.outputs.draw(self.fields(inputs), self.rng.generator)
+
+    def log_prob(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+        return self.outputs.log_prob(self.fields(inputs), outputs).sum(-1, dtype=torch.float64)
+
+
+class PlainMachine(Machine):
+    up: PlainLayer
+    down: PlainLayer
+
+    def __init__(self, rng: PlainRNG, cast: Cast, weights: Weights, visible: Units) -> None:
+        assert weights.input_bias is not None
+        self.rng = rng
+        self.cast = cast
+        self.up = PlainLayer(rng, cast, weights, visible, BINARY)
+        self.down = PlainLayer(rng, cast, Weights(self.up.weight.T, weights.input_bias), BINARY, visible)
+        self.units = self.up.inputs
+        self.weights = Weights(self.up.weight, self.up.bias, self.down.bias)
+
+    def gibbs(self, visible: Tensor, sweeps: int) -> Tensor:
+        for _ in range(sweeps):
+            visible = self.down.sample(self.up.sample(visible))
+        return visible
+
+    def free_energy(self, visible: Tensor) -> Tensor:
+        visible_terms = self.units.statistic(visible) * self.down.bias + self.units.log_base(visible)
+        hidden_terms = softplus(self.up.fields(visible))
+        return -visible_terms.sum(-1, dtype=torch.float64) - hidden_terms.sum(-1, dtype=torch.float64)
+
+    def anneal(self, visible: Tensor, betas: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:
+        base = self.cast(base)
+        bias_gap = self.down.bias - base
+        log_weights = visible.new_zeros(len(visible), dtype=torch.float64)
+        for before, beta in pairwise(betas.to(visible, non_blocking=True)):
+            fields = self.up.fields(visible)
+            tempered = beta * fields
+            change = softplus(tempered) - softplus(before * fields)
+            log_weights += change.sum(-1) + (beta - before) * (self.units.statistic(visible) * bias_gap).sum(-1)
+            hidden = BINARY.draw(tempered, self.rng.generator)
+            visible = self.units.draw(base.lerp(self.down.fields(hidden), beta), self.rng.generator)
+        return visible, log_weights

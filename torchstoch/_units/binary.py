@@ -1,0 +1,98 @@
+"""Units that are 0 or 1. Data between the two is read as probabilities."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, logsigmoid
+
+from .base import Units, Weights, check_reals, softplus
+
+_FLIPS = 8  # The units of each row from which the pseudo-likelihood is estimated.
+
+
+def check_probabilities(values: Tensor, name: str, slack: float = 0.0) -> None:
+    """Refuse values outside [0, 1], with the remedy that their range suggests."""
+    if values.numel() == 0:
+        return
+    low, high = map(float, values.detach().aminmax())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        check_reals(values, name)
+    if low < -slack or high > 1 + slack:
+        if low < -slack:
+            remedy = "undo any standardisation, rescale it to [0, 1], or build the model with visible='gaussian'"
+        else:
+            remedy = "divide 8-bit pixels by 255, or turn counts into 0 and 1 with (x > 0)"
+        raise ValueError(f"{name} must lie in [0, 1] for binary units, but runs from {low:.7g} to {high:.7g}; {remedy}")
+
+
+class BinaryUnits(Units):
+    """Each unit is on with probability σ(field)."""
+
+    kind = "binary"
+    holds_bits = True
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {}
+
+    def check(self, values: Tensor, name: str, slack: float = 0.0) -> None:
+        check_probabilities(values, name, slack)
+
+    def check_observed(self, values: Tensor, name: str) -> None:
+        if not ((values == 0) | (values == 1)).all():
+            raise ValueError(
+                f"{name} has values strictly between 0 and 1, and only binary rows have a likelihood; "
+                f"draw them once with torchstoch.datasets.binarize({name}, seed=0)"
+            )
+
+    def realize(self, activities: Tensor, generator: torch.Generator | None) -> Tensor:
+        # This takes a quarter of the time of torch.bernoulli on a CPU.
+        noise = torch.rand(activities.shape, generator=generator, device=activities.device, dtype=activities.dtype)
+        return noise.lt_(activities)
+
+    def log_normalizer(self, fields: Tensor) -> Tensor:
+        return softplus(fields)
+
+    def expected_statistic(self, fields: Tensor) -> Tensor:
+        return fields.sigmoid()
+
+    def moments(self, fields: Tensor) -> tuple[Tensor, Tensor]:
+        probabilities = fields.sigmoid()
+        return probabilities, probabilities * (1 - probabilities)
+
+    def draw(self, fields: Tensor, generator: torch.Generator | None) -> Tensor:
+        return self.realize(fields.sigmoid(), generator)
+
+    def fields_at(self, means: Tensor, counts: Tensor | float) -> Tensor:
+        return (means * counts + 0.5).log() - ((1 - means) * counts + 0.5).log()
+
+    def log_prob(self, fields: Tensor, activities: Tensor) -> Tensor:
+        return logsigmoid(fields * (2 * activities - 1))
+
+    def binary_digits(self, width: int) -> float:
+        return width
+
+    def pseudo_likelihood(self, activities: Tensor, rbm: Weights, generator: torch.Generator) -> float:
+        assert rbm.input_bias is not None
+        rows, width = activities.shape
+        # In sparse data the few units that are on carry most of the sum, so half the picks go to them.
+        on = activities.sum(1, keepdim=True)
+        pick_weights = activities / on.clamp(min=1) + (1 - activities) / (width - on).clamp(min=1)
+        cumulative = pick_weights.cumsum(1)
+        totals = cumulative[:, -1:]
+        strata = (torch.arange(_FLIPS, device="cpu") + torch.rand(rows, 1, generator=generator, device="cpu")) / _FLIPS
+        picks = torch.searchsorted(cumulative, strata.to(totals) * totals).clamp(max=width - 1)
+
+        fields = linear(activities, rbm.weight, rbm.bias)[:, None]
+        signs = 1 - 2 * activities.gather(1, picks)
+        flipped = fields.addcmul(signs[..., None], rbm.weight.T.contiguous()[picks])
+        gains = signs * rbm.input_bias[picks] + (softplus(flipped) - softplus(fields)).sum(-1)
+        return float((logsigmoid(-gains) * totals / pick_weights.gather(1, picks)).mean())
+
+    def input_layers(self) -> list[nn.Module]:
+        return []
+
+
+BINARY = BinaryUnits()

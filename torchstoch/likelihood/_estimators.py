@@ -1,0 +1,131 @@
+"""The public functions, and the estimator that each kind of model names."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .._checks import check_count, check_finite, memory_advice
+from .._data.rows import Rows
+from .._seeds import derive_seed, resolve_seed
+from ..nn import DBN, RBM, SigmoidBeliefNet
+from ..nn._belief_net import BeliefNet, check_model
+from ._directed import directed_log_likelihood, directed_log_partition
+from ._estimate import Estimate
+from ._likelihood import stack_log_likelihood
+from ._partition import stack_log_partition
+from ._request import Request
+
+
+class _Estimator(NamedTuple):
+    log_partition: Callable[[Any, Rows | None, Request], Estimate]
+    log_likelihood: Callable[[Any, Rows, Request], Estimate]
+
+
+_ESTIMATORS = {
+    "partition function": _Estimator(stack_log_partition, stack_log_likelihood),
+    "directed": _Estimator(directed_log_partition, directed_log_likelihood),
+}
+
+
+@memory_advice("chains")
+def log_partition(
+    model: RBM | DBN | SigmoidBeliefNet,
+    data: Any = None,
+    *,
+    method: str = "auto",
+    chains: int | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    progress: bool = True,
+    backend: str = "auto",
+) -> Estimate:
+    """Return log Z of an RBM, or of the top RBM of a DBN. That of a SigmoidBeliefNet is 0.
+
+    AIS tends to come out low, which flatters a model, and reverse AIS high, but they are no guaranteed bracket:
+    the reverse one bounds the likelihood of the annealing process, which only approaches the model. If the two
+    are far apart, raise `steps`. A standard error above 1 nat gets a warning, because by then it is itself
+    unreliable. Both can miss a mode far from the data, so a few chains search for one; if it outweighs the rest,
+    the result comes from AIS into that mode, with a warning.
+
+    Args:
+        model: An RBM, a DBN or a SigmoidBeliefNet.
+        data: Rows like those the model was trained on, in any form that `fit` takes. AIS starts from independent
+            units at their rates, or without them at the visible biases. Reverse AIS starts at the rows.
+        method: "exact" sums over the smaller layer, of at most 30 units. "ais" and "reverse" anneal. "auto" is
+            exact up to 20 units and AIS beyond.
+        chains: The number of annealing runs; by default 256.
+        steps: The temperatures in each run, with one Gibbs sweep at each; by default 10,000.
+        seed: For a repeatable estimate; by default one is drawn from PyTorch's global generator.
+        progress: Show a bar for work that takes over a second.
+        backend: As for `RBM.gibbs`.
+
+    Example:
+        >>> rbm = RBM(30, 8)
+        >>> exact = log_partition(rbm)
+        >>> annealed = log_partition(rbm, method="ais", steps=100, seed=0)
+        >>> exact.method, abs(annealed.value - exact.value) < 0.01
+        ('exact', True)
+    """
+    request = _request(model, backend, seed, method=method, chains=chains, steps=steps, progress=progress)
+    rows = None if data is None else model._rows(data)
+    with torch.no_grad():
+        return _ESTIMATORS[model._estimator].log_partition(model, rows, request)
+
+
+@memory_advice("chains")
+def log_likelihood(
+    model: RBM | DBN | SigmoidBeliefNet,
+    data: Any,
+    *,
+    method: str = "auto",
+    chains: int | None = None,
+    steps: int | None = None,
+    samples: int = 500,
+    seed: int | None = None,
+    progress: bool = True,
+    backend: str = "auto",
+) -> Estimate:
+    """Return the mean of log P(row) over `data`, in nats.
+
+    For an RBM this is −F(v) − log Z. For a DBN, hidden layers h are drawn from the recognition weights q, with
+    weights w = P(v, h) / q(h | v). `bound` is the mean of log w, and `value` is the log of the mean of w. Given
+    log Z, both are lower bounds in expectation, and `value` rises to the truth with `samples`. With labels in
+    the top RBM, only the states of its label units that name one class are summed, so `value` stays below the truth.
+
+    For a SigmoidBeliefNet, w comes from AIS over each row's hidden units, by default 2 `chains` of 1,000 `steps`, and
+    `value` rises to the truth with both. Hidden layers of up to 12 units are summed over exactly.
+
+    Args:
+        model: An RBM, a DBN or a SigmoidBeliefNet.
+        data: In any form that `fit` takes. Binary units need zeros and ones; use `datasets.binarize` on grey values.
+            For Gaussian units the result is a log-density, in the data's own units.
+        method: How to find log Z. See `log_partition`.
+        chains: As for `log_partition`.
+        steps: As for `log_partition`.
+        samples: For a DBN, the draws of the hidden layers for each row.
+        seed: As for `log_partition`.
+        progress: As for `log_partition`.
+        backend: As for `RBM.gibbs`.
+
+    Example:
+        >>> estimate = log_likelihood(RBM(10, 4), torch.eye(10))
+        >>> round(estimate.value), estimate.stderr, estimate.per_example.shape
+        (-7, 0.0, torch.Size([10]))
+    """
+    request = _request(model, backend, seed, method=method, chains=chains, steps=steps, progress=progress)
+    request = request._replace(samples=check_count("samples", samples, 2))
+    rows = model._rows(data)
+    rows.check(model._units.check_observed)
+    with torch.no_grad():
+        return _ESTIMATORS[model._estimator].log_likelihood(model, rows, request)
+
+
+def _request(model: BeliefNet, backend: str, seed: int | None, **settings: Any) -> Request:
+    """Check the model, and give it a back end with a private RNG."""
+    check_model(model)
+    check_finite(model)
+    seed = resolve_seed(seed)
+    engine = model._backend(backend)
+    engine.reseed(derive_seed(seed, "likelihood"))
+    return Request(engine, seed, **settings)

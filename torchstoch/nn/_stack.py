@@ -1,0 +1,86 @@
+"""The layers of an RBM or a DBN, as training and likelihoods see them."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor, nn
+
+from .._kernels.belief_nets.interface import Backend, Layer, Machine, States
+from .._units import Units, Weights
+from ._labels import Labels
+
+if TYPE_CHECKING:
+    from ._rbm import RBM
+
+
+class Samplers(NamedTuple):
+    """The two directions of a `DirectedPair` on a back end."""
+
+    up: Layer
+    down: Layer
+
+
+class DirectedPair(NamedTuple):
+    """The weights between two layers below the top RBM, and the `units` of the lower one."""
+
+    recognition: nn.Linear
+    generative: nn.Linear
+    units: Units
+
+    @property
+    def upward(self) -> Weights:
+        return Weights(self.recognition.weight, self.recognition.bias)
+
+    @property
+    def downward(self) -> Weights:
+        return Weights(self.generative.weight, self.generative.bias)
+
+    @property
+    def as_rbm(self) -> Weights:
+        """The pair as it is pre-trained, when the generative weight is the transpose of the other."""
+        return Weights(self.recognition.weight, self.recognition.bias, self.generative.bias)
+
+    def samplers(self, backend: Backend) -> Samplers:
+        up = backend.layer(self.recognition.weight, self.recognition.bias, inputs=self.units)
+        down = backend.layer(self.generative.weight, self.generative.bias, outputs=self.units)
+        return Samplers(up, down)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """An RBM on top of any number of directed pairs, which are listed from the visible layer up.
+
+    Attributes:
+        labels: The label units among the top RBM's visible ones, if it has any.
+    """
+
+    directed: list[DirectedPair]
+    top: "RBM"
+    labels: Labels | None = None
+
+    @property
+    def top_weights(self) -> Weights:
+        return Weights(self.top.weight, self.top.hidden_bias, self.top.visible_bias)
+
+    @property
+    def top_units(self) -> Units:
+        return self.top._units
+
+    def top_machine(self, backend: Backend) -> Machine:
+        return self.top._machine(backend)
+
+    def samplers(self, backend: Backend) -> list[Samplers]:
+        return [pair.samplers(backend) for pair in self.directed]
+
+    def with_labels(self, backend: Backend, features: States, labels: Tensor | None = None) -> States:
+        """Return the top RBM's visible states, from the layer below it and the labels, by default the likeliest."""
+        return features if self.labels is None else self.labels.join(backend, features, labels)
+
+    def without_labels(self, backend: Backend, states: States) -> States:
+        return states if self.labels is None else self.labels.drop(backend, states)
+
+    def lift(self, backend: Backend, data: States) -> States:
+        """Draw the top RBM's visible states for these data, by the recognition weights."""
+        for samplers in self.samplers(backend):
+            data = samplers.up.sample(data)
+        return self.with_labels(backend, data)

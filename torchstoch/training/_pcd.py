@@ -1,0 +1,316 @@
+"""Persistent contrastive divergence, one step at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._checks import check_choice, check_count, check_number
+from .._data.rows import Rows
+from .._kernels.belief_nets.interface import States
+from .._processes import ProcessGroup
+from .._seeds import derive_seed, resolve_seed
+from ..nn import DBN, RBM
+from ..nn._belief_net import JOINT
+from ._inputs import check_trainable, training_rows
+from ._monitor import Probe, is_sound
+from ._schedule import Schedule
+from ._settings import (
+    ETA,
+    JOINT_LR,
+    LEAST_WEIGHT_DECAY,
+    LR,
+    Constants,
+    default_lr,
+    default_weight_decay,
+    refuse_with_optimizer,
+)
+from ._sharing import share_weights
+from ._stages import Comparison, build_stage, stage_names
+from ._trainer import Trainer
+
+_STEPS_BETWEEN_CHECKS = 512
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What `PCD.sample` drew, in the back end's own format."""
+
+    comparisons: list[Comparison]
+
+
+class PCD:
+    """One step of `fit`, for a loop of your own: persistent contrastive divergence (Tieleman 2008), or up-down.
+
+    `step` is `sample`, `backward` and `update` in one. With the default optimizer, or any other `CenteredAdam`, the
+    compiled back ends fuse the last two. The model holds the iterate, and within `averaged()` the average.
+
+    Args:
+        model: An RBM or a DBN, already on its device.
+        optimizer: Any optimizer of the model's parameters, wrapped or not. The default is that of `fit`.
+        stage: For a DBN, "layer 1", "layer 2" and so on, or "joint". By default it is the first that the net has not
+            had, or else the last, so one new `PCD` after another takes a net through them all.
+        steps: How many steps there will be. The schedule is then that of `fit`, which ends at a better model.
+            Without it the learning rate falls as 1 / √steps, and training can stop at any time.
+        gibbs_steps: Sweeps of the chains a step; by default rising from 1 toward 9.
+        chains: The persistent chains of this process; by default as many as the first batch has rows.
+        lr: The largest learning rate of the default optimizer; by default that of `fit` for the first batch's size.
+        weight_decay: The L2 penalty that is added to the gradient of the weights; by default 1e-4, or after `start`
+            that of `fit` for so many rows.
+        eta: The memory of the default average, as for `fit`.
+        seed: For a repeatable run; by default one is drawn from PyTorch's global generator.
+        backend: As for `RBM.gibbs`.
+        distributed: Under `torchrun`, or in any process group, start from rank 0's weights and average the gradient
+            over the processes. Each must make the same calls, with batches of its own.
+
+    Attributes:
+        stage: The name of the stage that is being trained.
+
+    Example:
+        >>> rbm = RBM(8, 4)
+        >>> trainer = PCD(rbm, seed=0)
+        >>> for _ in range(50):
+        ...     trainer.step(torch.eye(8))
+        >>> with trainer.averaged():
+        ...     rbm.free_energy(torch.eye(8)).shape
+        torch.Size([8])
+    """
+
+    def __init__(
+        self,
+        model: RBM | DBN,
+        optimizer: Optimizer | None = None,
+        *,
+        stage: str | None = None,
+        steps: int | None = None,
+        gibbs_steps: int | None = None,
+        chains: int | None = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        eta: float | None = None,
+        seed: int | None = None,
+        backend: str = "auto",
+        distributed: bool = True,
+    ) -> None:
+        check_trainable(model)
+        if model._plan != RBM._plan:
+            raise ValueError(f"model is a {model._kind}, which does not learn by contrastive divergence; use fit")
+        engine = model._backend(backend)
+        if optimizer is not None:
+            refuse_with_optimizer(lr=lr, eta=eta)
+        elif model._like.dtype != engine.dtype:
+            raise ValueError(
+                f"model is in {model._like.dtype}, which would round most steps away; call model.float(), or use fit"
+            )
+        steps = None if steps is None else check_count("steps", steps)
+        gibbs_steps = None if gibbs_steps is None else check_count("gibbs_steps", gibbs_steps)
+        self._chains = None if chains is None else check_count("chains", chains)
+        self._lr = None if lr is None else check_number("lr", lr, above=0)
+        self._is_decay_given = weight_decay is not None
+        weight_decay = (
+            LEAST_WEIGHT_DECAY if weight_decay is None else check_number("weight_decay", weight_decay, at_least=0)
+        )
+        eta = ETA if eta is None else check_number("eta", eta, at_least=1)
+
+        engine.processes = ProcessGroup.join(engine.device) if distributed else ProcessGroup()
+        share_weights(engine.processes, model)
+        self._seed = engine.processes.from_leader(lambda: resolve_seed(seed))
+        self.stage = _choose_stage(model, stage)
+        self._model = model
+        self._backend = engine
+        self._tensors = [(tensor, tensor.shape, tensor.dtype, tensor.device) for tensor in model.parameters()]
+        self._stage = build_stage(self.stage, model, engine, Constants())
+        self._trainer = Trainer(self._stage, Schedule(steps, LR, gibbs_steps, Constants()), weight_decay)
+        if optimizer is None:
+            self._trainer.use_default_optimizer(eta)
+        else:
+            self._trainer.use_optimizer(optimizer)
+        self._has_seen_data = False
+        self._has_chains = False
+        self._is_averaged = False
+        self._draws = 0
+        self._latest: Samples | None = None
+
+    @property
+    def steps_taken(self) -> int:
+        """The number of updates so far."""
+        return self._trainer.steps
+
+    def start(self, data: Any, labels: Any = None, *, mask: Any = None) -> None:
+        """Set a new model's biases, and the default weight decay, from all the `data`, as `fit` does.
+
+        Without this call the first batch sets the biases. `labels` and `mask` are as for `fit`.
+        """
+        if self._has_seen_data:
+            raise ValueError("start must come before the first step, and only once")
+        rows = training_rows(self._model, data, labels, mask)
+        self._start(rows)
+        if not self._is_decay_given:
+            count = sum(self._backend.processes.gather(len(rows)))
+            self._trainer.weight_decay = default_weight_decay(self._model, count)
+
+    def step(self, batch: Any, labels: Any = None, *, mask: Any = None) -> None:
+        """Take one step on `batch`, of shape (rows, ...). It, its `labels` and its `mask` are as for `fit`.
+
+        Raises:
+            FloatingPointError: If training has diverged, which is looked for now and then.
+        """
+        rows, data, classes = self._read(batch, labels, mask)
+        self._trainer.step(data, classes)
+        self._finish_step()
+        if self.steps_taken % _STEPS_BETWEEN_CHECKS == 0 or self.steps_taken == self._trainer.schedule.steps:
+            self._check_sound(rows)
+
+    def sample(self, batch: Any, labels: Any = None, *, mask: Any = None) -> Samples:
+        """Advance the chains, and return the states that `backward` needs. The arguments are as for `step`."""
+        _, data, classes = self._read(batch, labels, mask)
+        self._latest = Samples(self._trainer.sample(data, classes))
+        return self._latest
+
+    def backward(self, samples: Samples) -> None:
+        """Add to each `.grad` the gradient of the mean negative log-likelihood, as `samples` estimate it."""
+        if samples is not self._latest or samples is None:
+            raise ValueError("samples must be what the latest call of sample returned, with no update since")
+        self._trainer.backward(samples.comparisons)
+
+    def update(self) -> None:
+        """Step the optimizer along each parameter's `.grad`, and clear that."""
+        self._check_ready()
+        if not self._has_chains or all(parameter.grad is None for parameter in self._trainer.parameters):
+            raise ValueError("there is no gradient to follow; call backward(sample(batch)) before update")
+        self._trainer.update()
+        self._finish_step()
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within this block the model holds the average of the iterates, if the optimizer keeps one."""
+        if not self.steps_taken or self._is_averaged:
+            yield
+            return
+        self._is_averaged = True
+        try:
+            with self._trainer.averaged():
+                yield
+        finally:
+            self._is_averaged = False
+            self._stage.complete()
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Leave the model at the average, as `fit` does. Any later steps go on from there."""
+        with self.averaged():
+            average = [parameter.clone() for parameter in self._trainer.parameters]
+        torch._foreach_copy_(self._trainer.parameters, average)
+        if self.steps_taken:
+            self._stage.complete()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this process's chains, the optimizer's state and the place in the schedule, but not the weights."""
+        self._check_not_averaged()
+        if not self._has_chains:
+            raise ValueError("there is no state before the first step; take one first")
+        return {
+            "version": 1,
+            "stage": self.stage,
+            "seed": self._seed,
+            "draws": self._draws,
+            "schedule": asdict(self._trainer.schedule),
+            "weight_decay": self._trainer.weight_decay,
+            "trainer": self._trainer.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state`, with its settings, exactly as that run would have. Load the model's weights too."""
+        if state.get("version") != 1:
+            raise ValueError("state is not from PCD.state_dict, or is from a later release; upgrade torchstoch")
+        if state["stage"] != self.stage:
+            raise ValueError(f"state is of stage {state['stage']!r}; build this PCD with stage={state['stage']!r}")
+        constants = Constants(**state["schedule"]["constants"])
+        self._trainer.load_state_dict(state["trainer"])
+        self._trainer.schedule = Schedule(**state["schedule"] | {"constants": constants})
+        self._trainer.weight_decay = state["weight_decay"]
+        self._stage.constants = constants
+        self._seed = state["seed"]
+        self._draws = state["draws"]
+        self._has_seen_data = True
+        self._has_chains = True
+
+    def _reseed(self, *labels: str | int) -> None:
+        self._backend.reseed(derive_seed(self._seed, self.stage, self._backend.processes.rank, *labels))
+
+    def _start(self, rows: Rows) -> None:
+        self._reseed("start")
+        self._stage.start(rows)
+        self._has_seen_data = True
+
+    def _start_chains(self, rows: Rows) -> None:
+        trainer = self._trainer
+        batch_size = sum(self._backend.processes.gather(len(rows)))
+        lr = self._lr or default_lr(batch_size, JOINT_LR if self.stage == JOINT else LR)
+        trainer.schedule = replace(trainer.schedule, lr=lr * self._stage.lr_factor())
+        self._reseed("chains")
+        trainer.start(rows, self._chains or len(rows))
+        self._has_chains = True
+
+    def _read(self, batch: Any, labels: Any, mask: Any) -> tuple[Rows, States, Tensor | None]:
+        self._check_ready()
+        rows = training_rows(self._model, batch, labels, mask, "batch")
+        if not self._has_seen_data:
+            self._start(rows)
+        if not self._has_chains:
+            self._start_chains(rows)
+        self._trainer.catch_up()
+        self._reseed(self._draws)
+        self._draws += 1
+        picks = torch.arange(len(rows), device=rows.table.device)
+        return rows, self._stage.read(rows, picks), self._stage.labels(rows, picks)
+
+    def _finish_step(self) -> None:
+        schedule = self._trainer.schedule
+        self._latest = None
+        if self.steps_taken % schedule.constants.block_steps == 0 or self.steps_taken == schedule.steps:
+            self._trainer.end_block()
+        self._stage.complete()
+
+    def _check_not_averaged(self) -> None:
+        if self._is_averaged:
+            raise RuntimeError("the model holds its average; leave the block of averaged() first")
+
+    def _check_ready(self) -> None:
+        self._check_not_averaged()
+        if self.steps_taken == self._trainer.schedule.steps:
+            raise ValueError(f"all of steps={self.steps_taken} have been taken; ask for more, or leave steps out")
+        current = list(self._model.parameters())
+        is_same = len(current) == len(self._tensors) and all(
+            now is tensor and (now.shape, now.dtype, now.device) == (shape, dtype, device)
+            for now, (tensor, shape, dtype, device) in zip(current, self._tensors, strict=True)
+        )
+        if not is_same:
+            raise ValueError(
+                "model's parameters have been replaced, resized or moved since PCD was built; build it again"
+            )
+
+    def _check_sound(self, rows: Rows) -> None:
+        score = Probe.draw(self._stage, rows, self._seed).pseudo_likelihood(self._stage)
+        if not is_sound(self._stage, score):
+            raise FloatingPointError(
+                f"training diverged by step {self.steps_taken}, at a pseudo-likelihood of {score:.3g}; "
+                "start again with a lower learning rate"
+            )
+
+
+def _choose_stage(model: RBM | DBN, stage: str | None) -> str:
+    names = stage_names(model)
+    if stage is None:
+        untrained = [] if model._has_trained(JOINT) else [name for name in names if not model._has_trained(name)]
+        return untrained[0] if untrained else names[-1]
+    check_choice("stage", stage, tuple(names))
+    if stage != JOINT and model._has_trained(JOINT):
+        raise ValueError(
+            f"stage={stage!r} would undo this net's joint training; use stage='joint', or call reset_parameters()"
+        )
+    return stage

@@ -1,0 +1,60 @@
+"""What the settings mean for each step of a stage. Steps count from 0."""
+
+import math
+from dataclasses import dataclass
+
+from ._settings import Constants, Settings
+
+# With no end in sight, the learning rate rises over the first of these steps and falls as 1 / √steps after the
+# second, and the sweeps reach half their last number at the third.
+_OPEN_WARM_UP = 50
+_OPEN_PLATEAU = 500
+_OPEN_HALF_SWEEPS = 4000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The learning rate and the sweeps over so many `steps`, or with None for a run that may stop at any time."""
+
+    steps: int | None
+    lr: float
+    gibbs_steps: int | None
+    constants: Constants
+
+    def lr_at(self, step: int) -> float:
+        if self.steps is None:
+            return self.lr * min(1.0, (step + 1) / _OPEN_WARM_UP) / math.sqrt(1 + step / _OPEN_PLATEAU)
+        return self.lr * min(1.0, (step + 1) / (self.constants.warm_up * self.steps)) * (1 - step / self.steps)
+
+    def sweeps_at(self, step: int) -> int:
+        """Chains mix more slowly as the weights grow, so by default the sweeps are saved for the end."""
+        if self.gibbs_steps is not None:
+            return self.gibbs_steps
+        lateness = step / (step + _OPEN_HALF_SWEEPS) if self.steps is None else (step / self.steps) ** 2
+        return 1 + int(self.constants.last_sweeps * lateness)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """How `fit` cuts so many `epochs` into blocks of steps. Where blocks end depends only on the settings."""
+
+    settings: Settings
+    epochs: int
+
+    @property
+    def steps(self) -> int:
+        return self._steps_in(self.epochs)
+
+    def _steps_in(self, epochs: int) -> int:
+        return -(-epochs * self.settings.rows // self.settings.batch_size)
+
+    def next_record(self, done: int) -> tuple[int, int]:
+        """Return the epoch and step count of the first record after `done` steps: each epoch, thinned if many."""
+        stride = math.ceil(self.epochs / self.settings.records)
+        epochs_done = done * self.settings.batch_size // self.settings.rows
+        epoch = min(self.epochs, (epochs_done // stride + 1) * stride)
+        return epoch, self._steps_in(epoch)
+
+    def after(self, done: int) -> range:
+        """Return the next steps to run between two looks at the weights."""
+        return range(done, min(done + self.settings.block_steps, self.next_record(done)[1]))

@@ -1,0 +1,245 @@
+"""One step of a stage: sampling, the gradient and the update. `PCD` and `fit` both take their steps here."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.optim import Optimizer
+
+from .._data.rows import Rows
+from .._kernels.belief_nets.interface import Offsets, States, Step
+from .._units import Weights
+from ..optim import CenteredAdam, PolyakAveraging
+from ._optimizers import best_weights, centered_rule, check_optimizer, start_training
+from ._schedule import Schedule
+from ._stages import Comparison, Stage
+
+
+class Trainer:
+    """Joins a stage, whose Monte Carlo gives the gradient, to an optimizer that follows it.
+
+    Attributes:
+        steps: How many have been taken.
+        optimizer: The user's, or by default `PolyakAveraging(CenteredAdam(...))` on the schedule.
+        offsets: For each learner, the running means on which a `CenteredAdam` is centered.
+    """
+
+    optimizer: Optimizer
+
+    def __init__(self, stage: Stage, schedule: Schedule, weight_decay: float) -> None:
+        self.stage = stage
+        self.schedule = schedule
+        self.weight_decay = weight_decay
+        self.backend = stage.backend
+        self.parameters = stage.parameters()
+        self.steps = 0
+        self.offsets = [Offsets(*map(self._zeros, weights.weight.shape[::-1])) for weights in stage.weights]
+        self._squares: list[Weights] = []
+        self._seen: list[tuple[int, int]] = []
+
+    def _zeros(self, size: int) -> Tensor:
+        return torch.zeros(size, device=self.backend.device, dtype=self.backend.dtype)
+
+    def use_default_optimizer(self, eta: float) -> None:
+        constants = self.schedule.constants
+        rule = CenteredAdam(self.parameters, self.schedule.lr, beta=constants.square_decay, eps=constants.eps)
+        self.use_optimizer(PolyakAveraging(rule, eta=eta))
+        self._is_default = True
+
+    def use_optimizer(self, optimizer: Optimizer) -> None:
+        check_optimizer(optimizer, self.parameters)
+        self.optimizer = optimizer
+        self._rule = centered_rule(optimizer)
+        self._is_default = False
+
+    # The start, and the state.
+
+    def start(self, rows: Rows, chains: int) -> None:
+        """Begin at the weights as they are now, with chains that start at the data."""
+        self._build()
+        self.stage.start_chains(rows, chains)
+
+    def _build(self) -> None:
+        start_training(self.optimizer)
+        self.stage.build_learners()
+        self._squares = []
+        self._seen = self._versions()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all but the weights, with this process's chains."""
+        stage = self.stage
+        return {
+            "steps": self.steps,
+            "chains": self.backend.to_tensor(stage.chains, len(stage.weights[0].bias)).bool().cpu(),
+            "lower_limits": {name: limit.cpu() for name, limit in stage.lower_limits.items()},
+            "offsets": [[offset.to("cpu", copy=True) for offset in offsets] for offsets in self.offsets],
+            "optimizer": self.optimizer.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        stage = self.stage
+        shapes = [[offset.shape for offset in offsets] for offsets in self.offsets]
+        saved_shapes = [[offset.shape for offset in offsets] for offsets in state["offsets"]]
+        if saved_shapes != shapes or state["chains"].shape[1:] != stage.weights[0].bias.shape:
+            raise ValueError("the state of training has other shapes than this stage; it belongs to another model")
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.steps = state["steps"]
+        self.offsets = [Offsets(*(self.backend.cast(each).clone() for each in pair)) for pair in state["offsets"]]
+        stage.lower_limits = {name: self.backend.cast(limit) for name, limit in state["lower_limits"].items()}
+        self._build()
+        stage.chains = self.backend.draw(state["chains"])
+
+    def _versions(self) -> list[tuple[int, int]]:
+        return [(parameter.data_ptr(), parameter._version) for parameter in self.parameters]
+
+    def catch_up(self) -> None:
+        """Make the learners see any change that was made to the weights from outside."""
+        versions = self._versions()
+        if versions == self._seen:
+            return
+        if [address for address, _ in versions] == [address for address, _ in self._seen]:
+            self.stage.refresh()
+            self._seen = versions
+        else:
+            self._build()
+
+    # The three parts of a step.
+
+    def sample(self, data: States, labels: Tensor | None = None) -> list[Comparison]:
+        """Advance the chains, and draw all that the gradient needs."""
+        return list(self.stage.comparisons(data, self.schedule.sweeps_at(self.steps), labels))
+
+    def backward(self, comparisons: list[Comparison]) -> None:
+        """Add the gradient to each parameter's `.grad`."""
+        stage = self.stage
+        own_parameters = dict(stage.units.named_parameters())
+        for comparison in comparisons:
+            index = comparison.learner
+            gradient = stage.learners[index].gradient(stage.contrast(comparison), self.weight_decay)
+            for parameter, slope in zip(stage.weights[index], gradient.weights, strict=True):
+                _accumulate(parameter, slope)
+            for name, slope in gradient.units.items():
+                _accumulate(own_parameters[name], slope)
+            if self._rule is not None:
+                for offset, mean in zip(self.offsets[index], gradient.means, strict=True):
+                    offset.lerp_(mean, self._offset_weight())
+
+    def update(self) -> None:
+        """Step the optimizer along the gradient, and clear that."""
+        stage = self.stage
+        if self._rule is not None:
+            for (weight, bias, input_bias), offsets in zip(stage.weights, self.offsets, strict=True):
+                other_side = () if input_bias is None else (input_bias, offsets.outputs)
+                self._rule.center(weight, bias, offsets.inputs, *other_side)
+        self._set_lr()
+        (self._rule if self._is_default and self._rule is not None else self.optimizer).step()
+        self.clear_gradient()
+        with torch.no_grad():
+            for name, limit in stage.lower_limits.items():
+                stage.units.get_parameter(name).clamp_(min=limit)
+        stage.refresh()
+        self._count_step()
+
+    def clear_gradient(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _offset_weight(self) -> float:
+        return max(self.schedule.constants.offset_weight, 1 / (self.steps + 1))
+
+    def _set_lr(self) -> None:
+        if self._is_default:
+            self.optimizer.param_groups[0]["lr"] = self.schedule.lr_at(self.steps)
+
+    def _count_step(self) -> None:
+        self.steps += 1
+        self._seen = self._versions()
+
+    # All three at once.
+
+    def step(self, data: States, labels: Tensor | None = None) -> None:
+        """Take one step on these data, in fused kernels where the back end and the optimizer allow it."""
+        self.catch_up()
+        self.clear_gradient()
+        if not self._can_fuse():
+            self.backward(self.sample(data, labels))
+            self.update()
+            return
+        self._set_lr()
+        if self._is_default:
+            self._fused_step(data, labels)
+        else:  # As a closure, the step is seen by wrappers, hooks and schedulers. With no `.grad` they add none.
+            self.optimizer.step(lambda: self._fused_step(data, labels))
+        self._count_step()
+
+    def _can_fuse(self) -> bool:
+        rule = self._rule
+        if not (self.backend.is_fused and type(rule) is CenteredAdam and len(rule.param_groups) == 1):
+            return False
+        has_only_weights = next(self.stage.units.parameters(), None) is None
+        return has_only_weights and all(each.requires_grad and each.is_contiguous() for each in self.parameters)
+
+    def _fused_step(self, data: States, labels: Tensor | None) -> Any:
+        rule = self._rule
+        assert rule is not None
+        group = rule.param_groups[0]
+        square_weights = [rule._count_step(parameter, group) for parameter in self.parameters]
+        squares = [rule.state[parameter]["square"] for parameter in self.parameters]
+        known = [square for layer in self._squares for square in layer if square is not None]
+        if len(known) != len(squares) or any(old is not new for old, new in zip(known, squares, strict=True)):
+            self._bind(squares)
+        step = Step(
+            lr=float(group["lr"]),
+            square_weight=square_weights[0],
+            offset_weight=self._offset_weight(),
+            weight_decay=self.weight_decay + group["weight_decay"],
+            eps=group["eps"],
+        )
+        self._replay(data, self.schedule.sweeps_at(self.steps), step, *([] if labels is None else [labels]))
+        increment_version(self.parameters)
+
+    def _bind(self, squares: list[Tensor]) -> None:
+        """Group the rule's state by learner. A back end may record its step for just these tensors."""
+        remaining = iter(squares)
+        self._squares = [
+            Weights(*(next(remaining) for tensor in weights if tensor is not None)) for weights in self.stage.weights
+        ]
+        self._replay = self.backend.replayed(self._descend)
+
+    def _descend(self, data: States, sweeps: int, step: Step, labels: Tensor | None = None) -> None:
+        stage = self.stage
+        for comparison in stage.comparisons(data, sweeps, labels):
+            index = comparison.learner
+            stage.learners[index].descend(stage.contrast(comparison), self._squares[index], self.offsets[index], step)
+
+    # The average.
+
+    def end_block(self) -> None:
+        """Add the iterate to the default average. A user's wrapper has been adding at each step."""
+        if self._is_default:
+            self.clear_gradient()
+            self.optimizer.step()
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within this block the model holds the optimizer's average, if it keeps one, and is whole."""
+        try:
+            with best_weights(self.optimizer, self.parameters):
+                self.stage.complete()
+                yield
+        finally:
+            self.catch_up()
+
+
+def _accumulate(parameter: Tensor | None, slope: Tensor | None) -> None:
+    if parameter is None or slope is None or not parameter.requires_grad:
+        return
+    if parameter.grad is not None:
+        parameter.grad += slope
+    elif slope.dtype == parameter.dtype and slope.stride() == parameter.stride():
+        parameter.grad = slope
+    else:
+        parameter.grad = torch.empty_like(parameter).copy_(slope)
