@@ -1,5 +1,7 @@
 """Every optimizer class behind one way of stepping, and a small problem to step on."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
@@ -13,24 +15,40 @@ from torchstoch.optim import (
     ExponentialAveraging,
     Pegasos,
     PolyakAveraging,
+    PostHocAveraging,
     WeightedAveraging,
 )
 
 PARTS = 4
 RULES = {
-    "DecayingSGD": lambda params: DecayingSGD(params, 0.1, momentum=0.5, weight_decay=0.01),
-    "Pegasos": lambda params: Pegasos(params, 0.5, lr=0.2, project=True),
-    "SVRG": lambda params: SVRG(params, 0.1, weight_decay=0.01),
-    "SAGA": lambda params: SAGA(params, 0.1, PARTS, weight_decay=0.01),
+    "DecayingSGD": partial(DecayingSGD, lr=0.1, momentum=0.5, weight_decay=0.01),
+    "Pegasos": partial(Pegasos, weight_decay=0.5, lr=0.2, project=True),
+    "SVRG": partial(SVRG, lr=0.1, weight_decay=0.01),
+    "SAGA": partial(SAGA, lr=0.1, size=PARTS, weight_decay=0.01),
     "AutoSGD": AutoSGD,
-    "CenteredAdam": lambda params: CenteredAdam(params, 0.05, weight_decay=0.01),
-    "SGLD": lambda params: SGLD(params, 0.1, 10_000, weight_decay=0.01, seed=0),
+    "CenteredAdam": partial(CenteredAdam, lr=0.05, weight_decay=0.01),
+    "SGLD": partial(SGLD, lr=0.1, size=10_000, weight_decay=0.01, seed=0),
 }
+
+
+def wrapped(wrapper, inner, **settings):
+    """Options, such as `capturable`, go to the wrapper, and to the inner optimizer if it is one of ours."""
+
+    def make(params, **options):
+        is_pytorchs = getattr(inner, "func", inner).__module__.startswith("torch.")
+        return wrapper(inner(params, **({} if is_pytorchs else options)), **settings, **options)
+
+    return make
+
+
 WRAPPERS = {
-    "Polyak(Adam)": lambda params: PolyakAveraging(torch.optim.Adam(params, 0.05), eta=2, start=1),
-    "Exponential(SGD)": lambda params: ExponentialAveraging(torch.optim.SGD(params, 0.1, momentum=0.5), decay=0.9),
-    "Weighted(DecayingSGD)": lambda params: WeightedAveraging(DecayingSGD(params, 0.1), float),
-    "Polyak(Exponential(SAGA))": lambda params: PolyakAveraging(ExponentialAveraging(SAGA(params, 0.1, PARTS))),
+    "Polyak(Adam)": wrapped(PolyakAveraging, partial(torch.optim.Adam, lr=0.05), eta=2, start=1),
+    "Exponential(SGD)": wrapped(ExponentialAveraging, partial(torch.optim.SGD, lr=0.1, momentum=0.5), decay=0.9),
+    "Weighted(DecayingSGD)": wrapped(WeightedAveraging, partial(DecayingSGD, lr=0.1), weight=abs),
+    "Polyak(Exponential(SAGA))": wrapped(
+        PolyakAveraging, wrapped(ExponentialAveraging, partial(SAGA, lr=0.1, size=PARTS))
+    ),
+    "PostHoc(DecayingSGD)": wrapped(PostHocAveraging, partial(DecayingSGD, lr=0.1), lengths=(0.1, 0.5), every=2),
 }
 ALL = RULES | WRAPPERS
 

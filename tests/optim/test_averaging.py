@@ -6,7 +6,7 @@ import torch
 from optimizers import WRAPPERS, assert_identical, loss_of, new_model, outcome, reference, train, weights
 from torch import nn
 
-from torchstoch.optim import DecayingSGD, ExponentialAveraging, PolyakAveraging, WeightedAveraging
+from torchstoch.optim import DecayingSGD, ExponentialAveraging, PolyakAveraging, PostHocAveraging, WeightedAveraging
 
 
 def average_of(iterates, wrap, dtype=torch.float64):
@@ -31,6 +31,13 @@ def average_of(iterates, wrap, dtype=torch.float64):
         (lambda inner: ExponentialAveraging(inner, decay=0), [0, 0, 0, 0, 1]),
         (ExponentialAveraging, 0.999 ** -np.arange(5)),
         (lambda inner: WeightedAveraging(inner, lambda k: (k - 1) % 3), [0, 1, 2, 0, 1]),
+        (lambda inner: PostHocAveraging(inner, lengths=[0.5]), [1, 3, 5, 7, 9]),
+        (lambda inner: PolyakAveraging(inner, eta=2, every=2), [0, 1, 0, 2, 0]),
+        (lambda inner: PolyakAveraging(inner, start=2, every=2), [0, 0, 0, 1, 0]),
+        (lambda inner: PolyakAveraging(inner, every=8), [0, 0, 0, 0, 1]),
+        (lambda inner: ExponentialAveraging(inner, decay=0.5, every=2), [0, 1, 0, 4, 0]),
+        (lambda inner: WeightedAveraging(inner, lambda k: k**2, every=2), [0, 4, 0, 16, 0]),
+        (lambda inner: PostHocAveraging(inner, lengths=[0.5], every=2), [0, 1, 0, 3, 0]),
     ],
 )
 def test_each_iterate_has_its_stated_weight(wrap, shares):
@@ -210,7 +217,7 @@ def test_a_failed_refresh_leaves_batch_norm_as_it_was():
     model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)).eval()
     model.register_buffer("constant", torch.ones(1).expand(3))
     optimizer = PolyakAveraging(torch.optim.SGD(model.parameters(), 0.3))
-    for batches, error in [(iter([]), ValueError), ([{"inputs": torch.ones(3, 4)}], AttributeError)]:
-        with pytest.raises(error), optimizer.averaged(model, batches):
+    for batches, message in [(iter([]), "is empty"), ([{"pixels": torch.ones(3, 4)}], "pass forward=")]:
+        with pytest.raises(ValueError, match=message), optimizer.averaged(model, batches):
             pass
         assert (model[1].momentum, model[1].training) == (0.1, False)

@@ -4,6 +4,7 @@ from ._auto_sgd import AutoSGD
 from ._averages import ExponentialAveraging, PolyakAveraging, WeightedAveraging
 from ._centered_adam import CenteredAdam
 from ._diagnosis import GradientVariance, gradient_variance
+from ._post_hoc import PostHocAveraging
 from ._saga import SAGA
 from ._scheduler import InversePowerLR
 from ._search import search_step_size
@@ -23,6 +24,7 @@ __all__ = [
     "InversePowerLR",
     "Pegasos",
     "PolyakAveraging",
+    "PostHocAveraging",
     "WeightedAveraging",
     "gradient_variance",
     "search_step_size",

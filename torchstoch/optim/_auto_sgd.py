@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ._base import Group, Rule
+from ._pytorch import foreach_add_, foreach_addcmul_, foreach_div, foreach_mul, foreach_mul_, foreach_sqrt, foreach_sub
 from ._tensors import as_real, dense_gradient, squared_norm, total, wide_dtype, wide_zeros
 
 Tensors = list[Tensor] | tuple[Tensor, ...]
@@ -68,7 +69,7 @@ class AutoSGD(Rule):
         metrics = _update_metric(squares, gradients)
         if metrics is None:
             return
-        directions = torch._foreach_div(gradients, metrics)
+        directions = foreach_div(gradients, metrics)
         radius = max(_distance(weights, starts, leads, metrics), group["radius"] or _first_radius(parameters))
         group["count"] = group["count"] + 1
         group["radius"] = radius
@@ -77,11 +78,11 @@ class AutoSGD(Rule):
 
         step = float(group["lr"]) * radius**2 / math.sqrt(group["gradient_sum"] or math.inf)
         share = group["count"] * radius**2 / group["mass"]
-        torch._foreach_add_(leads, directions, alpha=-step)
-        torch._foreach_mul_(directions, -step * (1 - _PULL))
-        torch._foreach_add_(directions, leads, alpha=_PULL * share)
-        torch._foreach_add_(weights, directions)
-        torch._foreach_mul_(leads, 1 - share)
+        foreach_add_(leads, directions, alpha=-step)
+        foreach_mul_(directions, -step * (1 - _PULL))
+        foreach_add_(directions, leads, alpha=_PULL * share)
+        foreach_add_(weights, directions)
+        foreach_mul_(leads, 1 - share)
 
 
 def _first_radius(parameters: list[Tensor]) -> float:
@@ -92,10 +93,10 @@ def _first_radius(parameters: list[Tensor]) -> float:
 
 def _distance(weights: Tensors, starts: Tensors, leads: Tensors, metrics: Tensors) -> float:
     """‖x − x₀‖. Where a loop clamps the weights, z runs on without them, so their own distance sets a limit."""
-    offsets = torch._foreach_sub(weights, starts)
-    limit = 4 * _dot(torch._foreach_mul(offsets, metrics), offsets)
-    torch._foreach_add_(offsets, leads, alpha=_PULL - 1)
-    return math.sqrt(min(limit, _dot(torch._foreach_mul(offsets, metrics), offsets)))
+    offsets = foreach_sub(weights, starts)
+    limit = 4 * _dot(foreach_mul(offsets, metrics), offsets)
+    foreach_add_(offsets, leads, alpha=_PULL - 1)
+    return math.sqrt(min(limit, _dot(foreach_mul(offsets, metrics), offsets)))
 
 
 def _gradient(parameter: Tensor, weight_decay: float) -> Tensor:
@@ -105,16 +106,16 @@ def _gradient(parameter: Tensor, weight_decay: float) -> Tensor:
 
 def _update_metric(squares: list[Tensor], gradients: list[Tensor]) -> tuple[Tensor, ...] | None:
     """Each coordinate's usual gradient size, scaled to a mean of 1; None while all gradients have been 0."""
-    torch._foreach_mul_(squares, _SQUARE_DECAY)
-    torch._foreach_addcmul_(squares, gradients, gradients, 1 - _SQUARE_DECAY)
-    sizes = torch._foreach_sqrt(squares)
+    foreach_mul_(squares, _SQUARE_DECAY)
+    foreach_addcmul_(squares, gradients, gradients, 1 - _SQUARE_DECAY)
+    sizes = foreach_sqrt(squares)
     mean = float(total(size.sum() for size in sizes)) / sum(size.numel() for size in sizes)
     if mean == 0:
         return None
-    torch._foreach_mul_(sizes, 1 / (mean * (1 + _FLOOR)))
-    torch._foreach_add_(sizes, _FLOOR / (1 + _FLOOR))
+    foreach_mul_(sizes, 1 / (mean * (1 + _FLOOR)))
+    foreach_add_(sizes, _FLOOR / (1 + _FLOOR))
     return sizes
 
 
 def _dot(left: Tensors, right: Tensors) -> float:
-    return float(total(product.sum() for product in torch._foreach_mul(left, right)))
+    return float(total(product.sum() for product in foreach_mul(left, right)))

@@ -1,11 +1,13 @@
-"""The three ways to weigh iterates. All have `averaged()`, `eval()` and `train()`."""
+"""Three ways to weigh iterates that are fixed beforehand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 from torch.optim import Optimizer
 
 from .._checks import check_count, check_number
-from ._averaging import Averaging
+from ._averaging import Averaging, Device
+from ._scalars import Scalar, ratio
 from ._weights import polyak_share
 
 
@@ -17,6 +19,10 @@ class PolyakAveraging(Averaging):
         eta: 1 gives the uniform mean (Polyak and Juditsky 1992). A larger η remembers about the last 1/η of
             the run, and 4 is the choice of Shamir and Zhang (2013).
         start: Leave out this many steps, for a tail average. Until then the average is the iterate.
+        every: Let only every such iterate enter the average, which saves most of its cost.
+        device: Where to keep the average, such as "cpu" to spare a GPU's memory; by default beside the parameters.
+        capturable: Keep the counts on the device, so that a CUDA graph can hold the step. The inner optimizer
+            must be capturable too.
 
     Example:
         >>> import torch
@@ -32,13 +38,25 @@ class PolyakAveraging(Averaging):
         5.0
     """
 
-    def __init__(self, optimizer: Optimizer, *, eta: float = 1, start: int = 0) -> None:
-        super().__init__(optimizer)
+    _settings: ClassVar = ("eta", "start", "every")
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        eta: float = 1,
+        start: int = 0,
+        every: int = 1,
+        device: Device = None,
+        capturable: bool = False,
+    ) -> None:
+        super().__init__(optimizer, every, device, capturable)
         self.eta = check_number("eta", eta, at_least=1)
         self.start = check_count("start", start, 0)
 
-    def _advance(self, step: int, mass: float) -> tuple[float, float]:
-        return (mass + 1, polyak_share(mass + 1, self.eta)) if step > self.start else (mass, 0)
+    def _advance(self, step: Scalar, mass: Scalar) -> tuple[Scalar, Sequence[Scalar]]:
+        has_started = step > self.start
+        return mass + has_started, [has_started * polyak_share(mass + 1, self.eta)]
 
 
 class ExponentialAveraging(Averaging):
@@ -46,36 +64,72 @@ class ExponentialAveraging(Averaging):
 
     The weights are normalised, as in Adam, so the initial parameters have none however slow the decay.
 
+    Args:
+        optimizer: The optimizer to watch. Use the wrapper in its place from then on.
+        decay: The decay for each step, whatever `every` is. The average remembers about 1 / (1 − decay) steps.
+        every: Let only every such iterate enter the average, which saves most of its cost.
+        device: Where to keep the average, such as "cpu" to spare a GPU's memory; by default beside the parameters.
+        capturable: Keep the counts on the device, so that a CUDA graph can hold the step. The inner optimizer
+            must be capturable too.
+
     Example:
         >>> import torch
         >>> optimizer = ExponentialAveraging(torch.optim.Adam(torch.nn.Linear(3, 1).parameters()), decay=0.99)
     """
 
-    def __init__(self, optimizer: Optimizer, *, decay: float = 0.999) -> None:
-        super().__init__(optimizer)
+    _settings: ClassVar = ("decay", "every")
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        decay: float = 0.999,
+        every: int = 1,
+        device: Device = None,
+        capturable: bool = False,
+    ) -> None:
+        super().__init__(optimizer, every, device, capturable)
         self.decay = check_number("decay", decay, at_least=0, below=1)
 
-    def _advance(self, step: int, mass: float) -> tuple[float, float]:
-        mass = self.decay * mass + 1
-        return mass, 1 / mass
+    def _advance(self, step: Scalar, mass: Scalar) -> tuple[Scalar, Sequence[Scalar]]:
+        mass = self.decay**self.every * mass + 1
+        return mass, [1 / mass]
 
 
 class WeightedAveraging(Averaging):
     """The average Σ v_k x_k / Σ v_k, with v_k = `weight(k)` ≥ 0 for the iterate after step k = 1, 2, ...
 
-    `weight` is not part of `state_dict`. To weigh by a scheduler's step, return `optimizer.param_groups[0]["lr"]`.
+    Args:
+        optimizer: The optimizer to watch. Use the wrapper in its place from then on.
+        weight: It is not part of `state_dict`. To weigh by a scheduler's step, return
+            `optimizer.param_groups[0]["lr"]`.
+        every: Let only every such iterate enter the average, which saves most of its cost.
+        device: Where to keep the average, such as "cpu" to spare a GPU's memory; by default beside the parameters.
+        capturable: Keep the counts on the device, so that a CUDA graph can hold the step. The inner optimizer
+            must be capturable too. `weight` is then given k as a tensor, and must not read it.
 
     Example:
         >>> import torch
         >>> optimizer = WeightedAveraging(torch.optim.SGD(torch.nn.Linear(3, 1).parameters()), lambda k: k**2)
     """
 
-    def __init__(self, optimizer: Optimizer, weight: Callable[[int], float]) -> None:
-        super().__init__(optimizer)
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        weight: Callable[[Scalar], Scalar],
+        *,
+        every: int = 1,
+        device: Device = None,
+        capturable: bool = False,
+    ) -> None:
+        super().__init__(optimizer, every, device, capturable)
         if not callable(weight):
             raise ValueError(f"weight must be a function of the step count, got {weight!r}")
         self.weight = weight
 
-    def _advance(self, step: int, mass: float) -> tuple[float, float]:
-        weight = check_number(f"weight({step})", float(self.weight(step)), at_least=0)
-        return mass + weight, weight and weight / (mass + weight)
+    def _advance(self, step: Scalar, mass: Scalar) -> tuple[Scalar, Sequence[Scalar]]:
+        weight = self.weight(step)
+        if not self.capturable:
+            weight = check_number(f"weight({step})", float(weight), at_least=0)
+        total = mass + weight
+        return total, [ratio(weight, total)]

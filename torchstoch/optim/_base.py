@@ -2,69 +2,97 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import Optimizer
 
 from .._checks import check_number
+from ._fused import Blends
+from ._pytorch import eager, hooks, is_watched
+from ._scalars import Scalar, on_device
 
 Closure = Callable[[], Any]
+Entry = dict[str, Any]
 Group = dict[str, Any]
 StateDict = dict[str, Any]
 
-eager: Callable[[Any], Any] = torch._disable_dynamo
-"""Keeps a method out of `torch.compile`, which would compile it again for every value of a step count."""
+_COUNTS = {"step": int, "mass": float}  # The keys of an entry that a capturable optimizer keeps on the device.
 
 
 class BaseOptimizer(Optimizer):
     """An optimizer with only tensors and plain values in its state, all of it per parameter or per group."""
 
+    # This describes the process and not the run, so it is no part of `state_dict`.
+    capturable = False
     _is_stepping = False
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
         """PyTorch wraps the `step` of each class, so a subclass that calls `super().step()` would fire hooks twice."""
-        hooked = Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
         def step(self: "BaseOptimizer", *args: Any, **kwargs: Any) -> Any:
-            if (
-                not torch.compiler.is_compiling()
-                and torch.cuda.is_initialized()
-                and torch.cuda.is_current_stream_capturing()
-            ):
+            if not self.capturable and is_capturing():
                 raise RuntimeError(
-                    f"{type(self).__name__} counts its steps on the host; step it outside the CUDA graph"
+                    f"{type(self).__name__} counts its steps on the host; "
+                    "build it with capturable=True, or step it outside the CUDA graph"
                 )
-            if self._is_stepping or not self._is_watched():
+            # With no hook or profiler, PyTorch's wrapper does nothing but cost as much as a small model's update.
+            if self._is_stepping or not is_watched(self):
                 return func(self, *args, **kwargs)
             self._is_stepping = True
             try:
-                return hooked(self, *args, **kwargs)
+                return self._step_with_hooks(func, args, kwargs)
             finally:
                 self._is_stepping = False
 
         return step
 
-    def _is_watched(self) -> bool:
-        """With no hook or profiler, PyTorch's wrapper does nothing but cost as much as a small model's update."""
-        has_own_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        has_global_hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-        return bool(has_own_hooks or has_global_hooks or torch.autograd.profiler._is_profiler_enabled)
+    def _step_with_hooks(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return Optimizer.profile_hook_step(step)(self, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"capturable": self.capturable}
 
     def _parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def _blending(self, blends: Blends) -> AbstractContextManager[None]:
+        """Within this block a step may carry out some of a wrapper's `blends` as it goes, and remove them."""
+        return nullcontext()
+
+    def _new_count(self, key: str, value: Scalar, device: torch.device) -> Scalar:
+        """Return `value` in the form in which this optimizer keeps the count `key`."""
+        return on_device(value, device) if self.capturable else _COUNTS[key](value)
+
+    def _copy_entry(self, entry: Entry, parameter: Tensor, device: torch.device | None = None) -> Entry:
+        """Return a copy of one parameter's saved state on `device`, or else on the parameter's."""
+        device = device or parameter.device
+        copied = dict(entry)
+        for key, value in entry.items():
+            if key in _COUNTS:
+                copied[key] = self._new_count(key, value, device)
+            elif isinstance(value, Tensor):
+                if value.shape[value.ndim - parameter.ndim :] != parameter.shape:
+                    raise ValueError(
+                        f"state_dict has '{key}' of shape {tuple(value.shape)} for a parameter of shape "
+                        f"{tuple(parameter.shape)}; it belongs to another model"
+                    )
+                copied[key] = value.to(device, copy=True)
+        return copied
 
     @eager
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of `state_dict`. Unlike PyTorch's own, this keeps the dtype of every tensor."""
         state_dict = dict(state_dict)
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for hook in hooks(self, "load_state_dict", "pre"):
             state_dict = hook(self, state_dict) or state_dict
-        saved_sizes, sizes = ([len(g["params"]) for g in gs] for gs in (state_dict["param_groups"], self.param_groups))
+        saved_sizes = [len(group["params"]) for group in state_dict["param_groups"]]
+        sizes = [len(group["params"]) for group in self.param_groups]
         if saved_sizes != sizes:
             raise ValueError(
                 f"state_dict has groups of {saved_sizes} parameters, but this optimizer has {sizes}; "
@@ -72,8 +100,8 @@ class BaseOptimizer(Optimizer):
             )
         names = (name for group in state_dict["param_groups"] for name in group["params"])
         self._load(state_dict, dict(zip(names, self._parameters(), strict=True)))
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)
+        for hook in hooks(self, "load_state_dict", "post"):
+            hook(self)
 
     def _load(self, state_dict: StateDict, parameters: dict[Any, Tensor]) -> None:
         """`parameters` maps the names in `state_dict` to this optimizer's parameters."""
@@ -113,25 +141,33 @@ class Rule(BaseOptimizer):
     def _update(self, group: Group) -> None:
         raise NotImplementedError
 
+    def _learning_rate(self, group: Group) -> Scalar:
+        """Return the group's rate. A capturable optimizer leaves a tensor unread, so that replays see it change."""
+        lr = group["lr"]
+        return lr.reshape(()) if self.capturable and isinstance(lr, Tensor) else float(lr)
+
     def _load(self, state_dict: StateDict, parameters: dict[Any, Tensor]) -> None:
-        if missing := {name for group in state_dict["param_groups"] for name in self.defaults if name not in group} - {
-            "differentiable"
-        }:
+        groups = state_dict["param_groups"]
+        missing = {name for group in groups for name in self.defaults if name not in group} - {"differentiable"}
+        if missing:
             raise ValueError(f"state_dict is not from {type(self).__name__}: it has no {', '.join(sorted(missing))}")
-        state = {parameters[name]: copy_entry(entry, parameters[name]) for name, entry in state_dict["state"].items()}
+        state = {}
+        for name, entry in state_dict["state"].items():
+            if name in parameters:
+                state[parameters[name]] = self._copy_entry(entry, parameters[name])
+            else:
+                state[name] = deepcopy(entry)
         self.state.clear()
         self.state.update(state)
-        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+        for group, saved in zip(self.param_groups, groups, strict=True):
+            lr = group["lr"]
             group.update(deepcopy(saved | {"params": None}), params=group["params"])
+            if self.capturable and isinstance(lr, Tensor):  # It must stay on the device, where a graph reads it.
+                group["lr"] = lr.fill_(float(saved["lr"]))
 
 
-def copy_entry(entry: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
-    """A copy of one parameter's saved state, on its device. Each tensor must end in the parameter's shape."""
-    tensors = {key: value for key, value in entry.items() if isinstance(value, Tensor)}
-    for key, value in tensors.items():
-        if value.shape[value.ndim - parameter.ndim :] != parameter.shape:
-            raise ValueError(
-                f"state_dict has '{key}' of shape {tuple(value.shape)} for a parameter of shape "
-                f"{tuple(parameter.shape)}; it belongs to another model"
-            )
-    return entry | {key: value.to(parameter.device, copy=True) for key, value in tensors.items()}
+def is_capturing() -> bool:
+    """Return whether a CUDA graph is being recorded."""
+    if torch.compiler.is_compiling() or not torch.cuda.is_initialized():
+        return False
+    return torch.cuda.is_current_stream_capturing()

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ._base import Group, Rule
-from ._tensors import as_real, dense_gradient, wide_dtype, wide_zeros
+from ._scalars import Scalar, next_count, ratio
+from ._tensors import add_scaled_, as_real, dense_gradient, wide_dtype, wide_zeros
 
 
 class _Center(NamedTuple):
@@ -32,6 +33,7 @@ class CenteredAdam(Rule):
         eps: Gradients below this size take steps in proportion. With Adam's far smaller value, the weights of rarely
             active units drift at full speed, and can form a mode that no chain visits and that outweighs the data.
         weight_decay: The L2 penalty on matrices. Biases have none.
+        capturable: Keep the counts on the device, so that a CUDA graph can hold the step.
 
     Example:
         >>> weight = torch.zeros(2, requires_grad=True)
@@ -57,7 +59,9 @@ class CenteredAdam(Rule):
         beta: float = 0.999,
         eps: float = 3e-3,
         weight_decay: float = 0,
+        capturable: bool = False,
     ) -> None:
+        self.capturable = bool(capturable)
         super().__init__(params, {"lr": lr, "beta": beta, "eps": eps, "weight_decay": weight_decay})
 
     @property
@@ -95,25 +99,24 @@ class CenteredAdam(Rule):
         inputs = None if input_bias is None or output_offset is None else _Center(input_bias, output_offset)
         self._centers[weight] = (_Center(bias, input_offset), inputs)
 
-    def _count_step(self, parameter: Tensor, group: Group) -> float:
+    def _count_step(self, parameter: Tensor, group: Group) -> Scalar:
         """Count a step of `parameter`, and return the weight of its new squared gradient in the mean."""
         state = self.state[parameter]
         if "square" not in state:
-            state["step"] = 0
+            state["step"] = self._new_count("step", 0, parameter.device)
             state["square"] = wide_zeros(parameter)
-        state["step"] += 1
-        return (1 - group["beta"]) / (1 - group["beta"] ** state["step"])
+        state["step"] += next_count(state["step"], self._learning_rate(group)) - state["step"]
+        return ratio(1 - group["beta"], 1 - group["beta"] ** state["step"])
 
     def _update(self, group: Group) -> None:
-        lr = float(group["lr"])
+        lr = self._learning_rate(group)
         for parameter in group["params"]:
             outputs, inputs = self._centers.pop(parameter, (None, None))
             if parameter.grad is None:
                 continue
             square_weight = self._count_step(parameter, group)
             state = self.state[parameter]
-            if state["step"] == 1 and not lr:  # Distributed checkpointing makes such a step to see the state.
-                state["step"] = 0
+            if not (self.capturable or state["step"]):  # A graph cannot skip an uncounted step, whose square is 0.
                 continue
             gradient = dense_gradient(parameter).to(wide_dtype(parameter), copy=True)
             if group["weight_decay"] and parameter.ndim > 1:
@@ -124,8 +127,12 @@ class CenteredAdam(Rule):
                 view.addr_(dense_gradient(side.bias).to(view), side.offset.to(view), alpha=-1)
 
             real_gradient = as_real(gradient)
+            if isinstance(square_weight, Tensor):
+                square_weight = square_weight.to(real_gradient.dtype)
             square = as_real(state["square"]).lerp_(real_gradient.square().add_(group["eps"] ** 2), square_weight)
-            real_gradient.div_(square.sqrt())  # From here on, `gradient` and its views hold the change over −lr.
-            parameter.add_(gradient, alpha=-lr)
+            # From here on, `gradient` and its views hold the change over −lr.
+            size = square.sqrt()
+            real_gradient.div_(size.clamp_(min=group["eps"] / 2) if self.capturable else size)
+            add_scaled_(parameter, gradient, -lr)
             for side, view in centered:
-                side.bias.add_(torch.mv(view, side.offset.to(view), out=view.new_empty(len(view))), alpha=lr)
+                add_scaled_(side.bias, torch.mv(view, side.offset.to(view), out=view.new_empty(len(view))), lr)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ._isolation import restored_model, restored_random_state
+from ._pytorch import foreach_add_
 from ._tensors import dense_gradient, squared_norm, wide_zeros
 
 
@@ -43,13 +44,13 @@ def gradient_variance(model: nn.Module, loss: Callable[[Any], Tensor], batches: 
     means = [wide_zeros(parameter) for parameter in parameters]
     spread = 0.0
     count = 0
-    with restored_model(model), restored_random_state(model), torch.enable_grad():
+    with restored_model(model), restored_random_state(model.parameters()), torch.enable_grad():
         for count, batch in enumerate(batches, 1):
             model.zero_grad()
             loss(batch).backward()
             # Welford's recurrence; the mean square less the squared mean would cancel.
             gaps = [dense_gradient(parameter) - mean for parameter, mean in zip(parameters, means, strict=True)]
-            torch._foreach_add_(means, gaps, alpha=1 / count)
+            foreach_add_(means, gaps, alpha=1 / count)
             spread += float(squared_norm(gaps)) * (1 - 1 / count)
     if count < 2:
         raise ValueError(f"batches must hold at least two batches to compare, got {count}")

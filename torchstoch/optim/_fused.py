@@ -1,66 +1,71 @@
 """Hands large CPU parameters to a compiled kernel, which steps and averages them in one pass."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 Blends = dict[Tensor, tuple[Tensor, float]]
-"""For each parameter whose new value has yet to enter its average: that average, and the value's share."""
+"""For each parameter whose new value has yet to enter its average: that average, and the value's fraction."""
 
-_LEAST_ELEMENTS = 2**16  # Smaller models are spared the loading of Numba.
+LEAST_ELEMENTS = 2**16  # Smaller models are spared the loading of Numba.
 
 
-def _suits_kernel(parameter: Tensor) -> bool:
+def suits_kernel(parameter: Tensor, *others: Any) -> bool:
+    """Return whether a kernel can treat the parameter and the other tensors as flat float32 arrays in one order."""
+    if type(parameter) not in (nn.Parameter, Tensor) or not _is_plain(parameter):
+        return False
+    if not (parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)):
+        return False
+    layout = (parameter.shape, parameter.stride())
+    return all(type(each) is Tensor and _is_plain(each) and (each.shape, each.stride()) == layout for each in others)
+
+
+def _is_plain(tensor: Tensor) -> bool:
     return (
-        type(parameter) in (nn.Parameter, Tensor)
-        and parameter.is_cpu
-        and parameter.dtype == torch.float32
-        and (parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last))
-    )
-
-
-def _is_laid_out_like(tensor: Tensor, parameter: Tensor) -> bool:
-    return (
-        type(tensor) is Tensor
-        and tensor.layout == torch.strided
+        tensor.layout == torch.strided
         and tensor.is_cpu
         and tensor.dtype == torch.float32
-        and tensor.shape == parameter.shape
-        and tensor.stride() == parameter.stride()
+        and not tensor.is_neg()  # Such a view holds the opposite of its values.
         and tensor.data_ptr() != 0  # Autograd has a tensor of zeros with no memory.
     )
 
 
 def descend_fused(
-    parameters: list[Tensor], velocities: list[Tensor], blends: Blends, step: float, momentum: float, decay: float
-) -> list[int]:
-    """Step the parameters that suit the kernel, remove them from `blends`, and return the positions of the rest."""
-    if not parameters[0].is_cpu or sum(parameter.numel() for parameter in parameters) < _LEAST_ELEMENTS:
-        return list(range(len(parameters)))
+    parameters: list[Tensor],
+    velocities: dict[Tensor, Tensor],
+    blends: Blends,
+    step: float,
+    momentum: float,
+    decay: float,
+) -> list[Tensor]:
+    """Step the parameters that suit the kernel, remove them from `blends`, and return the rest."""
+    if not parameters[0].is_cpu or sum(parameter.numel() for parameter in parameters) < LEAST_ELEMENTS:
+        return parameters
     rows = []
-    shares = []
+    fractions = []
     changed = []
     rest = []
-    for position, parameter in enumerate(parameters):
-        inputs: list[Tensor] = [parameter.grad, *velocities[position : position + 1]]  # type: ignore[list-item]
-        if not (_suits_kernel(parameter) and all(_is_laid_out_like(tensor, parameter) for tensor in inputs)):
-            rest.append(position)
+    for parameter in parameters:
+        gradient: Any = parameter.grad
+        velocity = velocities.get(parameter, gradient)
+        if not suits_kernel(parameter, gradient, velocity):
+            rest.append(parameter)
             continue
-        average, share = blends.get(parameter, (parameter, 0.0))
-        # The kernel's form of the blend is accurate only for small shares.
-        if 0 < share < 0.5 and _is_laid_out_like(average, parameter):
+        average, fraction = blends.get(parameter, (parameter, 0.0))
+        # The kernel's form of the blend is accurate only for small fractions.
+        if 0 < fraction < 0.5 and suits_kernel(parameter, average):
             del blends[parameter]
         else:
             average = parameter
-            share = 0.0
-        rows.append(
-            (parameter.numel(), parameter.data_ptr(), inputs[0].data_ptr(), inputs[-1].data_ptr(), average.data_ptr())
-        )
-        shares.append(share)
+            fraction = 0.0
+        rows.append([parameter.numel(), *(tensor.data_ptr() for tensor in (parameter, gradient, velocity, average))])
+        fractions.append(fraction)
         changed.append(parameter)
     if rows:
         from .._kernels.optim.descent import descend
 
-        descend(np.array(rows, np.int64), np.array(shares, np.float32), step, float(momentum), float(decay))
+        descend(np.array(rows, np.int64), np.array(fractions, np.float32), step, float(momentum), float(decay))
         torch.autograd.graph.increment_version(changed)
     return rest

@@ -1,12 +1,12 @@
 """Blocks that may run a model, and leave it as they found it."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ._tensors import forked_random_state
 
@@ -29,11 +29,12 @@ def restored_buffers(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def restored_random_state(model: nn.Module) -> Iterator[None]:
-    """PyTorch's, and the global generators of Python and NumPy, which data augmentation often uses."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+def restored_random_state(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Restore the global RNGs of PyTorch, and those of Python and NumPy, which data augmentation often uses."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()  # noqa: NPY002
     try:
-        with forked_random_state(model.parameters()):
+        with forked_random_state(parameters):
             yield
     finally:
         random.setstate(python_state)
@@ -42,7 +43,7 @@ def restored_random_state(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def restored_model(model: nn.Module) -> Iterator[None]:
-    """Weights, gradients, buffers and modes. Within the block, gradients start as None."""
+    """Restore weights, gradients, buffers and modes. Within the block, gradients start as None."""
     saved = [(parameter, parameter.detach().clone(), parameter.grad) for parameter in model.parameters()]
     modes = {module: module.training for module in model.modules()}
     model.zero_grad()

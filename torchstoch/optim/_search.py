@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number
 from .._seeds import derive_generator, derive_seed, private_rng, resolve_seed
+from ._averager import Averager
 from ._isolation import restored_model, restored_random_state
 
 _FEWEST_BATCHES = 10  # Fewer steps cannot show that a step size is unstable.
@@ -61,7 +62,8 @@ def search_step_size(
     """
     if check_number("fraction", fraction, above=0) > 1:
         raise ValueError(f"fraction must be at most 1, got {fraction}")
-    with restored_random_state(model), tqdm(desc="step sizes", delay=1, leave=False, disable=not progress) as bar:
+    bar = tqdm(desc="step sizes", delay=1, leave=False, disable=not progress)
+    with restored_random_state(model.parameters()), bar:
         seed = resolve_seed(seed)
         device = next(model.parameters()).device
         batches = _choose_batches(data, fraction, check_count("batch_size", batch_size), seed)
@@ -111,7 +113,9 @@ def _trial(optimizer: Any, loss: Callable[[Any], Tensor], batches: list[Any], se
             with torch.enable_grad():
                 if not math.isfinite(optimizer.step(partial(closure, batch)).item()):
                     return math.inf
-        if hasattr(optimizer, "eval"):
+        if isinstance(optimizer, Averager):
+            optimizer._swap_in(None)  # The loss is taken in training mode, so BatchNorm's statistics play no part.
+        elif hasattr(optimizer, "eval"):
             optimizer.eval()
         return _mean_loss(loss, batches, seed, device)
     except (ValueError, torch.linalg.LinAlgError):  # The loss ran before, so this is how it reports NaN.

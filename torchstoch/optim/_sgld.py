@@ -1,6 +1,5 @@
 """Stochastic gradient Langevin dynamics."""
 
-import math
 from typing import ClassVar
 
 import torch
@@ -10,7 +9,12 @@ from torch.optim.optimizer import ParamsT
 from .._checks import check_count
 from .._seeds import derive_seed, resolve_seed
 from ._base import Group, Rule
-from ._tensors import as_real, dense_gradient, wide_dtype
+from ._tensors import add_scaled_, as_real, dense_gradient, sharded_like, wide_dtype
+
+# The constants of SplitMix64 (Steele, Lea and Flood 2014), as signed integers: its increment, and the shift and the
+# multiplier of each round.
+_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
 
 
 class SGLD(Rule):
@@ -24,11 +28,15 @@ class SGLD(Rule):
     of g. Halve `lr` until the answers stop changing, or decay it with `InversePowerLR`.
 
     Args:
+        params: Parameters, or groups of them.
+        lr: The step size.
         size: The number of examples in all the data.
         weight_decay: 1 / (size σ²) gives each weight the prior N(0, σ²).
         temperature: 0 turns this into SGD.
-        seed: Of a private stream; by default one drawn from PyTorch's global generator. Under
+        seed: Of a private RNG; by default one drawn from PyTorch's global generator. Under
             DistributedDataParallel, every process needs the same.
+        capturable: Keep the counts on the device, so that a CUDA graph can hold the step. The same seed then
+            gives other noise.
 
     Example:
         >>> optimizer = SGLD(torch.nn.Linear(3, 1).parameters(), lr=1e-3, size=100_000, seed=0)
@@ -45,30 +53,48 @@ class SGLD(Rule):
         weight_decay: float = 0,
         temperature: float = 1,
         seed: int | None = None,
+        capturable: bool = False,
     ) -> None:
+        self.capturable = bool(capturable)
         settings = {"lr": lr, "weight_decay": weight_decay, "temperature": temperature}
         super().__init__(params, settings | {"size": check_count("size", size), "seed": resolve_seed(seed)})
 
     def _update(self, group: Group) -> None:
-        lr = float(group["lr"])
+        lr = self._learning_rate(group)
         index = next(at for at, each in enumerate(self.param_groups) if each is group)
-        spread = math.sqrt(2 * lr * group["temperature"] / group["size"])
+        spread = (2 * lr * group["temperature"] / group["size"]) ** 0.5
         for position, parameter in enumerate(group["params"]):
-            if parameter.grad is not None:
-                state = self.state[parameter]
-                state["step"] = state.get("step", 0) + 1
-                noise = _noise(parameter, derive_seed(group["seed"], index, position, state["step"]))
-                drift = as_real(dense_gradient(parameter).add(parameter, alpha=group["weight_decay"]))
-                as_real(parameter).add_(noise.mul_(spread).sub_(drift, alpha=lr))
+            if parameter.grad is None:
+                continue
+            state = self.state[parameter]
+            if "step" not in state:
+                state["step"] = self._new_count("step", 0, parameter.device)
+            state["step"] += 1
+            weights = as_real(parameter)
+            if self.capturable:
+                noise = _counted_noise(weights, derive_seed(group["seed"], index, position), state["step"])
+            else:
+                noise = _seeded_noise(weights, derive_seed(group["seed"], index, position, state["step"]))
+            drift = as_real(dense_gradient(parameter).add(parameter, alpha=group["weight_decay"]))
+            weights.add_(add_scaled_(sharded_like(noise, parameter).mul_(spread), drift, -lr))
 
 
-def _noise(parameter: Tensor, seed: int) -> Tensor:
-    """A function of the seed alone, so a checkpoint needs no generator and all shards agree."""
-    real = as_real(parameter)
-    generator = torch.Generator(parameter.device).manual_seed(seed)
-    noise = torch.randn(real.shape, generator=generator, device=real.device, dtype=wide_dtype(real))
-    if hasattr(parameter, "device_mesh"):
-        from torch.distributed.tensor import distribute_tensor
+def _seeded_noise(like: Tensor, seed: int) -> Tensor:
+    """Return noise that is a function of the seed alone, so a checkpoint needs no generator and all shards agree."""
+    generator = torch.Generator(like.device).manual_seed(seed)
+    return torch.randn(like.shape, generator=generator, device=like.device, dtype=wide_dtype(like))
 
-        return distribute_tensor(noise, parameter.device_mesh, parameter.placements, src_data_rank=None)  # type: ignore[attr-defined]
-    return noise
+
+def _counted_noise(like: Tensor, seed: int, step: Tensor) -> Tensor:
+    """Return noise that is a hash of the seed, the step and the position. A graph cannot seed a generator."""
+    counters = torch.arange(like.numel(), device=like.device) + step.long() * like.numel()
+    bits = counters * _INCREMENT + seed % 2**63
+    for shift, multiplier in _ROUNDS:
+        bits = (bits ^ _shifted(bits, shift)) * multiplier
+    uniform = (_shifted(bits, 12).double() + 0.5) * 2**-52
+    return ((2 * uniform - 1).erfinv() * 2**0.5).to(wide_dtype(like)).view(like.shape)
+
+
+def _shifted(bits: Tensor, shift: int) -> Tensor:
+    """Shift right and fill with zeros, as for an unsigned integer."""
+    return (bits >> shift) & (2 ** (64 - shift) - 1)

@@ -1,13 +1,15 @@
 """Stochastic variance-reduced gradient."""
 
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ._base import Closure, Group, Rule, eager
-from ._tensors import dense_gradient, forked_random_state, wide_dtype, wide_zeros
+from ._base import Closure, Entry, Group, Rule, is_capturing
+from ._pytorch import eager
+from ._tensors import add_scaled_, dense_gradient, forked_random_state, wide_zeros
 
 
 class SVRG(Rule):
@@ -16,6 +18,13 @@ class SVRG(Rule):
     Each step is along g(x) − g(x̃) + ∇f(x̃), where x̃ is the snapshot and both g are of the same batch. Call
     `snapshot` every epoch or two. `step` needs a closure and calls it twice, with the same random numbers, so
     BatchNorm's statistics move twice, and `GradScaler`, which takes no closure, cannot be used.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The constant step size.
+        weight_decay: An L2 penalty, added to the gradient.
+        capturable: Read nothing from the device, so that a CUDA graph can hold the step. A graph cannot repeat random
+            numbers, so dropout then differs between the two points, and its noise is not reduced.
 
     Example:
         >>> weight, targets = torch.zeros(1, requires_grad=True), torch.tensor([2.0, 4.0, 9.0])
@@ -32,7 +41,10 @@ class SVRG(Rule):
 
     _limits: ClassVar = {"lr": {"at_least": 0}, "weight_decay": {"at_least": 0}}
 
-    def __init__(self, params: ParamsT, lr: float | Tensor, *, weight_decay: float = 0) -> None:
+    def __init__(
+        self, params: ParamsT, lr: float | Tensor, *, weight_decay: float = 0, capturable: bool = False
+    ) -> None:
+        self.capturable = bool(capturable)
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
 
     @eager
@@ -44,11 +56,10 @@ class SVRG(Rule):
         """
         loss = self._evaluate(closure)
         for parameter in self._trained():
-            self.state[parameter].update(
-                snapshot=parameter.detach().clone(),
-                full_gradient=dense_gradient(parameter).detach().to(wide_dtype(parameter), copy=True),
-                has_snapshot=True,
-            )
+            state = self._state_of(parameter)
+            state["snapshot"].copy_(parameter.detach())  # In place, where a CUDA graph reads them.
+            state["full_gradient"].copy_(dense_gradient(parameter).detach())
+            state["has_snapshot"] = True
         self.zero_grad()
         return loss
 
@@ -60,7 +71,8 @@ class SVRG(Rule):
         anchored = [parameter for parameter in self._trained() if self.state.get(parameter, {}).get("has_snapshot")]
         if not anchored:
             raise RuntimeError("SVRG has no snapshot yet; call optimizer.snapshot(full_closure) before the first step")
-        if any(parameter.grad is not None and dense_gradient(parameter).any() for parameter in anchored):
+        stray = (dense_gradient(parameter) for parameter in anchored if parameter.grad is not None)
+        if any(self.capturable or gradient.any() for gradient in stray):
             raise RuntimeError(
                 "SVRG found gradients from outside its closure, which it cannot repeat at the snapshot; "
                 "make every backward pass of a step, accumulation included, inside the closure"
@@ -89,7 +101,7 @@ class SVRG(Rule):
         try:
             for parameter in parameters:
                 parameter.copy_(self.state[parameter]["snapshot"])
-            with forked_random_state(parameters):
+            with nullcontext() if is_capturing() else forked_random_state(parameters):
                 self._evaluate(closure)
             return {each: self.state[each]["full_gradient"] - dense_gradient(each) for each in parameters}
         finally:
@@ -103,7 +115,7 @@ class SVRG(Rule):
                 continue
             # A parameter that was added since the snapshot takes plain SGD steps until the next one.
             direction = (wide_zeros(parameter) if correction is None else correction).add_(dense_gradient(parameter))
-            parameter.sub_(direction.add_(parameter, alpha=group["weight_decay"]), alpha=float(group["lr"]))
+            add_scaled_(parameter, direction.add_(parameter, alpha=group["weight_decay"]), -self._learning_rate(group))
 
     def _only_make_state(self) -> None:
         """Distributed checkpointing steps with `lr=0` and no closure, to learn the shape of the state."""
@@ -113,5 +125,10 @@ class SVRG(Rule):
                 "so use bfloat16 autocast without it, or SAGA"
             )
         for parameter in self._trained():
-            blank = {"snapshot": torch.zeros_like(parameter), "full_gradient": wide_zeros(parameter)}
-            self.state[parameter] = blank | {"has_snapshot": False} | self.state[parameter]
+            self._state_of(parameter)
+
+    def _state_of(self, parameter: Tensor) -> Entry:
+        state = self.state[parameter]
+        if "snapshot" not in state:
+            state.update(snapshot=torch.zeros_like(parameter), full_gradient=wide_zeros(parameter), has_snapshot=False)
+        return state

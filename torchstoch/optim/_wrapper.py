@@ -1,28 +1,31 @@
 """An optimizer that stands in for another, and keeps some state of its own beside the other's."""
 
-from collections import OrderedDict
-from collections.abc import Iterator, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ._base import BaseOptimizer, Group, StateDict, copy_entry, eager
-
-Entry = dict[str, Any]
-_HOOKS = [
-    f"_optimizer_{event}_{moment}_hooks"
-    for event in ("step", "state_dict", "load_state_dict")
-    for moment in ("pre", "post")
-]
+from .._warn import warn
+from ._base import BaseOptimizer, Entry, Group, StateDict
+from ._pytorch import HOOK_TABLES, eager, hooks, set_up_hooks
 
 
 class Wrapper(BaseOptimizer):
     """Groups, defaults and public attributes are read from the inner optimizer at each use, so none goes stale.
 
     The two states are stored apart, because Adam and others take an empty entry to mean a first step. `state` and
-    `state_dict` show them as one flat entry a parameter, which is all that distributed checkpointing keeps.
+    `state_dict` show them as one flat entry a parameter, which is all that distributed checkpointing keeps. For the
+    same reason, the attributes that `_settings` names are saved in the first group.
     """
+
+    _settings: ClassVar[tuple[str, ...]] = ()
+    _inner: Optimizer
+    _depth: int
+    _prefix: str  # Of this wrapper's keys in the flat state.
+    _own: dict[Tensor, Entry]
+    _device: torch.device | None = None  # Where `_own` is kept, if not beside the parameters.
 
     def __init__(self, optimizer: Optimizer, prefix: str) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -31,22 +34,16 @@ class Wrapper(BaseOptimizer):
                 "build one on the parameters, and wrap that"
             )
         depth = optimizer._depth + 1 if isinstance(optimizer, Wrapper) else 1
-        self.__setstate__(
-            {"_inner": optimizer, "_depth": depth, "_prefix": f"{prefix}{depth if depth > 1 else ''}_", "_own": {}}
-        )
-
-    _inner: Optimizer
-    _depth: int
-    _prefix: str  # Of this wrapper's keys in the flat state.
-    _own: dict[Tensor, Entry]
+        prefix = f"{prefix}{depth if depth > 1 else ''}_"
+        self.__setstate__({"_inner": optimizer, "_depth": depth, "_prefix": prefix, "_own": {}})
 
     def __getstate__(self) -> dict[str, Any]:
         # A scheduler patches `step` on the instance, bound to the original.
-        return {name: value for name, value in vars(self).items() if name not in (*_HOOKS, "step")}
+        return {name: value for name, value in vars(self).items() if name not in (*HOOK_TABLES, "step")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: OrderedDict() for name in _HOOKS} | state)
-        self._patch_step_function()
+        vars(self).update(state)
+        set_up_hooks(self)
 
     def __getattr__(self, name: str) -> Any:
         # Private names stay hidden. One of them would make GradScaler leave the skipping of a step to the inner
@@ -54,6 +51,16 @@ class Wrapper(BaseOptimizer):
         if name.startswith("_"):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         return getattr(self._inner, name)
+
+    def _step_with_hooks(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Fire only this wrapper's own hooks. The inner optimizer fires the global ones."""
+        args = (self, *args)
+        for hook in hooks(self, "step", "pre"):
+            args, kwargs = hook(self, args, kwargs) or (args, kwargs)
+        loss = step(*args, **kwargs)
+        for hook in hooks(self, "step", "post"):
+            hook(self, args, kwargs)
+        return loss
 
     @property
     def optimizer(self) -> Optimizer:
@@ -82,7 +89,7 @@ class Wrapper(BaseOptimizer):
 
     @state.setter
     def state(self, state: Any) -> None:
-        entries = {parameter: dict(entry) for parameter, entry in state.items()}
+        entries = dict(state)
         view = _State(self)
         view.clear()
         view.update(entries)
@@ -95,90 +102,159 @@ class Wrapper(BaseOptimizer):
 
     @eager
     def state_dict(self) -> StateDict:
-        for before in self._optimizer_state_dict_pre_hooks.values():
-            before(self)
+        for hook in hooks(self, "state_dict", "pre"):
+            hook(self)
         saved = self._inner.state_dict()
         saved["state"] = dict(saved["state"])
         names = (name for group in saved["param_groups"] for name in group["params"])
         for name, parameter in zip(names, self._parameters(), strict=True):
             if parameter in self._own:
-                own = {self._prefix + key: value for key, value in self._own[parameter].items()}
-                saved["state"][name] = saved["state"].get(name, {}) | own
-        for hook in self._optimizer_state_dict_post_hooks.values():
+                saved["state"][name] = self._join(saved["state"].get(name, {}), self._own[parameter])
+        first, *others = saved["param_groups"]
+        settings = {name.lstrip("_"): getattr(self, name) for name in self._settings}
+        saved["param_groups"] = [self._join(first, settings), *others]
+        for hook in hooks(self, "state_dict", "post"):
             saved = hook(self, saved) or saved
         return saved
 
-    def _split(self, entry: Any) -> tuple[Entry, Entry]:
-        """A flat entry as the inner optimizer's part and this wrapper's."""
-        own = {key.removeprefix(self._prefix): entry[key] for key in entry if key.startswith(self._prefix)}
-        return {key: entry[key] for key in entry if not key.startswith(self._prefix)}, own
+    def _join(self, inner: Mapping[str, Any], own: Entry) -> Entry:
+        return {**inner, **{self._prefix + key: value for key, value in own.items()}}
+
+    def _is_own(self, key: Any) -> bool:
+        return isinstance(key, str) and key.startswith(self._prefix)
+
+    def _split(self, entry: Mapping[str, Any]) -> tuple[Entry, Entry]:
+        """Return the inner optimizer's part of a flat entry, and this wrapper's."""
+        inner = {key: value for key, value in entry.items() if not self._is_own(key)}
+        own = {key.removeprefix(self._prefix): value for key, value in entry.items() if self._is_own(key)}
+        return inner, own
 
     def _load(self, state_dict: StateDict, parameters: dict[Any, Tensor]) -> None:
-        parts = {name: self._split(entry) for name, entry in state_dict["state"].items()}
-        own = {parameters[name]: copy_entry(mine, parameters[name]) for name, (_, mine) in parts.items() if mine}
-        theirs = {name: inner for name, (inner, _) in parts.items() if inner}
-        self._inner.load_state_dict(state_dict | {"state": theirs})
+        inner_state = dict(state_dict["state"])
+        own_state = {}
+        for name, parameter in parameters.items():
+            inner, own = self._split(inner_state.pop(name, {}))
+            if inner:
+                inner_state[name] = inner
+            if own:
+                own_state[parameter] = self._copy_entry(own, parameter, self._device)
+        first, *others = state_dict["param_groups"]
+        first, settings = self._split(first)
+        self._inner.load_state_dict(state_dict | {"state": inner_state, "param_groups": [first, *others]})
         self._own.clear()
-        self._own.update(own)
+        self._own.update(own_state)
+        for name in self._settings:
+            setattr(self, name, settings.get(name.lstrip("_"), getattr(self, name)))
+
+    def _placed(self, value: Any) -> Any:
+        """Trainers move all of an optimizer's state to the model's device, but `_device` has the last word."""
+        return value.to(self._device) if self._device and isinstance(value, Tensor) else value
 
 
-class _State(MutableMapping[Tensor, Any]):
-    """A live view of both states."""
+class _State(MutableMapping[Any, Any]):
+    """A live view of both states. Keys that are not tensors belong to the inner optimizer alone."""
 
     def __init__(self, wrapper: Wrapper) -> None:
         self.wrapper = wrapper
         self.inner = wrapper._inner.state
         self.own = wrapper._own
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(dict.fromkeys([*self.inner, *self.own]))
 
     def __len__(self) -> int:
-        return len(set(self))
+        return len(self.own) + sum(key not in self.own for key in self.inner)
 
-    def __contains__(self, parameter: object) -> bool:
-        return parameter in self.inner or parameter in self.own
+    def __contains__(self, key: object) -> bool:
+        return key in self.inner or key in self.own
 
-    def __getitem__(self, parameter: Tensor) -> "_FlatEntry":
-        return _FlatEntry(self, parameter)
+    def __getitem__(self, key: Any) -> Any:
+        return _FlatEntry(self, key) if isinstance(key, Tensor) else self.inner[key]
 
-    def __setitem__(self, parameter: Tensor, entry: Any) -> None:
-        for state, part in zip((self.inner, self.own), self.wrapper._split(entry), strict=True):
-            if part:
-                state[parameter] = part
-            elif parameter in state:
-                del state[parameter]
+    def __setitem__(self, key: Any, entry: Any) -> None:
+        if not isinstance(key, Tensor):
+            self.inner[key] = entry
+            return
+        inner, own = self.wrapper._split(entry)
+        if own and own["aside"].shape != key.shape:
+            warn(
+                f"an average of shape {tuple(own['aside'].shape)} was moved to a parameter of shape "
+                f"{tuple(key.shape)}, so it starts again; to keep it, resize every tensor of the entry"
+            )
+            own = {}
+        self.inner[key] = inner
+        self.own.pop(key, None)
+        if own:
+            self.own[key] = {name: self.wrapper._placed(value) for name, value in own.items()}
 
-    def __delitem__(self, parameter: Tensor) -> None:
-        self[parameter] = {}
+    def __delitem__(self, key: Any) -> None:
+        if key not in self:
+            raise KeyError(key)
+        self.inner.pop(key, None)
+        self.own.pop(key, None)
 
-    def get(self, parameter: Tensor, default: Any = None) -> Any:
-        return self[parameter] if parameter in self else default  # noqa: SIM401
+    # As in a defaultdict, a missing key reads as an empty entry, which would mislead the inherited forms of these.
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if default and key not in self:
+            return default[0]
+        entry = self.get(key)
+        del self[key]
+        return entry
 
 
 class _FlatEntry(MutableMapping[str, Any]):
-    def __init__(self, state: _State, parameter: Tensor) -> None:
-        self.state = state
-        self.parameter = parameter
+    """One parameter's two entries as one. Like a plain entry, it outlives its removal from the state."""
 
-    def _merged(self) -> Entry:
-        own = self.state.own.get(self.parameter, {})
-        return {**self.state.inner.get(self.parameter, {}), **{self.state.wrapper._prefix + k: own[k] for k in own}}
+    def __init__(self, state: _State, parameter: Tensor) -> None:
+        self.wrapper = state.wrapper
+        self.parameter = parameter
+        self.inner = state.inner[parameter]
+        self._last_own = state.own.get(parameter, {})
+
+    @property
+    def own(self) -> Entry:
+        return self._last_own or self.wrapper._own.get(self.parameter, {})
+
+    def copy(self) -> Entry:
+        return self.wrapper._join(self.inner, self.own)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._merged())
+        return iter(self.copy())
 
     def __len__(self) -> int:
-        return len(self._merged())
+        return len(self.inner) + len(self.own)
 
     def __getitem__(self, key: str) -> Any:
-        return self._merged()[key]
+        return self.copy()[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self.state[self.parameter] = self._merged() | {key: value}
+        if self.wrapper._is_own(key):
+            own = self.own or self.wrapper._own.setdefault(self.parameter, {})
+            own[key.removeprefix(self.wrapper._prefix)] = self.wrapper._placed(value)
+        else:
+            self.inner[key] = value
 
     def __delitem__(self, key: str) -> None:
-        self.state[self.parameter] = {other: value for other, value in self._merged().items() if other != key}
+        if not self.wrapper._is_own(key):
+            del self.inner[key]
+            return
+        own = self.own
+        del own[key.removeprefix(self.wrapper._prefix)]
+        if not own and self.wrapper._own.get(self.parameter) is own:
+            del self.wrapper._own[self.parameter]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a plain dict, and does not drag the whole optimizer along."""
+        return dict, (self.copy(),)
 
     def __repr__(self) -> str:
-        return repr(self._merged())
+        return repr(self.copy())

@@ -3,51 +3,42 @@
 from typing import Any
 
 import numpy as np
-from numba import carray, prange, types
-from numba.extending import intrinsic
+from numba import carray, prange
 from numpy.typing import NDArray
 
 from ..simd.blocks import block_bounds
 from ..simd.compiler import inline, threaded
 from ..simd.lanes import WIDTH, load, store
-
-
-@intrinsic
-def _pointer(_: Any, address: Any) -> Any:
-    pointer = types.CPointer(types.float32)
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.inttoptr(values[0], context.get_value_type(pointer))
-
-    return pointer(types.int64), generate
+from .addresses import pointer
 
 
 @inline
 def _move(weight: Any, gradient: Any, velocity: Any, average: Any, settings: Any) -> tuple[Any, Any, Any]:
-    """The new weight, velocity and average, of single numbers or of vectors."""
-    step, momentum, decay, share = settings
-    velocity = (gradient + decay * weight if decay else gradient) + momentum * velocity
+    """Return the new weight, velocity and average, of single numbers or of vectors."""
+    step, momentum, decay, fraction = settings
+    change = gradient + decay * weight if decay else gradient
+    velocity = change + momentum * velocity if momentum else change  # 0 times an infinite gradient would be NaN.
     weight = weight - step * velocity
-    return weight, velocity, average + share * (weight - average)
+    return weight, velocity, average + fraction * (weight - average)
 
 
 @threaded
 def descend(
-    threads: int, tensors: NDArray[np.int64], shares: NDArray[np.float32], step: float, momentum: float, decay: float
+    threads: int, tensors: NDArray[np.int64], fractions: NDArray[np.float32], step: float, momentum: float, decay: float
 ) -> None:
     """Each row of `tensors` is a length and the addresses of the weights, gradients, velocities and averages.
 
-    Velocities are not written without `momentum`, nor averages where their row of `shares` is 0.
+    Velocities are not written without `momentum`, nor averages where their row of `fractions` is 0.
     """
     for thread in prange(threads):
         for row in range(len(tensors)):
             length = tensors[row, 0]
-            share = shares[row]
-            settings = (np.float32(step), np.float32(momentum), np.float32(decay), share)
-            weights = carray(_pointer(tensors[row, 1]), length)
-            gradients = carray(_pointer(tensors[row, 2]), length)
-            velocities = carray(_pointer(tensors[row, 3]), length)
-            averages = carray(_pointer(tensors[row, 4]), length)
+            fraction = fractions[row]
+            settings = (np.float32(step), np.float32(momentum), np.float32(decay), fraction)
+            weights = carray(pointer(tensors[row, 1]), length)
+            gradients = carray(pointer(tensors[row, 2]), length)
+            velocities = carray(pointer(tensors[row, 3]), length)
+            averages = carray(pointer(tensors[row, 4]), length)
             first, last = block_bounds(thread, threads, length // WIDTH)
             for tile in range(first, last):
                 at = (tile * WIDTH,)
@@ -57,12 +48,12 @@ def descend(
                 store(weights, at, weight)
                 if momentum:
                     store(velocities, at, velocity)
-                if share:
+                if fraction:
                     store(averages, at, average)
             for index in range(last * WIDTH, length if thread == threads - 1 else 0):
                 moved = _move(weights[index], gradients[index], velocities[index], averages[index], settings)
                 weights[index] = moved[0]
                 if momentum:
                     velocities[index] = moved[1]
-                if share:
+                if fraction:
                     averages[index] = moved[2]
