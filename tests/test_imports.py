@@ -19,7 +19,7 @@ LEVELS = [
     {"optim", "mcmc"},
     {"nn", "linear"},
     {"serialization"},
-    {"training", "likelihood", "datasets", "plots", "cli"},
+    {"training", "likelihood", "datasets", "plots", "cli", "tables", "alignments", "analysis"},
     {"sklearn"},
     {"__init__", "__main__"},
 ]

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ._data.schema import Schema
 from ._storage.archives import Format
 from ._storage.files import PathLike
 from ._storage.model_format_1 import migrate_from_format_1
@@ -42,6 +43,8 @@ def _nets_in(model: BeliefNet) -> dict[str, BeliefNet]:
 def _build(contents: dict[str, Any]) -> BeliefNet:
     model = BeliefNet._kinds[contents["kind"]]._empty(contents["sizes"], contents["options"])
     model.load_state_dict(contents["parameters"], assign=True)
+    if contents.get("schema") is not None:
+        model.schema = Schema._from_plain(contents["schema"])
     nets = _nets_in(model)
     for name, stages in contents["trained"].items():
         nets[name]._record = frozenset(stages)
@@ -61,6 +64,7 @@ def write_file(path: PathLike, model: BeliefNet, training: dict[str, Any] | None
         # A view would drag its whole storage into the file.
         "parameters": {name: value.to("cpu", copy=True) for name, value in state.items()},
         "trained": {name: sorted(net._record) for name, net in _nets_in(model).items() if net._record is not None},
+        "schema": None if model.schema is None else model.schema._as_plain(),
         "training": training,
     }
     try:

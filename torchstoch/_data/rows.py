@@ -1,5 +1,6 @@
 """A user's data, in whatever form it came, as checked rows."""
 
+import copy
 import math
 import warnings
 import zlib
@@ -17,6 +18,7 @@ from .._units import BINARY, Units
 from .._units.base import check_reals
 from .frames import frame_numbers, is_frame, is_series
 from .sparse import check_sparse, scipy_entries, take_sparse_rows, to_csr
+from .weights import Repeats
 
 _CHUNK_ENTRIES = 2**21  # Whole-data passes convert this many entries at a time, never a full copy.
 
@@ -78,9 +80,11 @@ class Rows:
 
     Attributes:
         units: The kind of that layer's units, or None if the rows may hold any finite numbers.
-        known: With a mask, its rows. The data is then a dense copy, whose gaps hold their columns' means.
+        known: With a mask, its rows. The data is then a dense copy, whose gaps hold 0 or their columns' means.
+        known_fraction: The fraction of the values that are not gaps.
         gap_activities: With a mask, the activities that stand in for gaps: the mean of each unit where it is known.
         labels: The class of each row, if the user of these rows has set any.
+        repeats: If the rows have weights, the table that these make.
     """
 
     gap_activities: Tensor
@@ -93,7 +97,9 @@ class Rows:
         self.units = units
         self.width = columns if units is None else units.width(columns)
         self.known: Rows | None = None
+        self.known_fraction = 1.0
         self.labels: Tensor | None = None
+        self.repeats: Repeats | None = None
         table = as_table(data, name)
         if table.ndim == 0 or len(table) == 0:
             raise ValueError(f"{name} has no rows")
@@ -114,7 +120,10 @@ class Rows:
         self.check(check_reals if units is None else units.check)
         if mask is not None:
             self.gap_activities = self._known_means()
-            torch.where(known, table, table.sum(0) / known.sum(0).clamp(min=1), out=table)
+            counts = known.sum(0)
+            self.known_fraction = int(counts.sum()) / known.numel()
+            if self.width == columns:
+                torch.where(known, table, table.sum(0) / counts.clamp(min=1), out=table)
 
     def _hold(self, table: Tensor) -> None:
         self.table = to_csr(table) if self.sparse else table
@@ -123,10 +132,10 @@ class Rows:
 
     def check(self, check: Callable[[Tensor, str], None]) -> None:
         """Call `check` with the rows, in pieces, and their name."""
-        if self.sparse and self.width == self.columns:  # Such units treat all columns alike, so the entries will do.
-            pieces: Iterable[Tensor] = self._value_chunks()
-        elif self.sparse:
-            pieces = map(self.take, self.chunks(len(self)))
+        if self.known is not None:
+            pieces: Iterable[Tensor] = (self.take(picks).where(self.known.take(picks), 0) for picks in self.pieces())
+        elif self.sparse and self.units is not None and self.units.options:  # Such units may tell columns apart.
+            pieces = map(self.take, self.pieces())
         else:
             pieces = self._value_chunks()
         for piece in pieces:
@@ -135,7 +144,7 @@ class Rows:
     def _known_means(self) -> Tensor:
         total = self.table.new_zeros(self.width)
         count = self.table.new_zeros(self.width)
-        for picks in self.chunks(len(self)):
+        for picks in self.pieces():
             known = self.known_units(picks)
             total += (self._encode(self.take(picks)) * known).sum(0)
             count += known.sum(0)
@@ -146,8 +155,35 @@ class Rows:
         picks = torch.arange(rank, len(self), size, device=self.table.device)
         self._hold(self.table.to_sparse_coo().index_select(0, picks) if self.sparse else self.table[rank::size])
         self.labels = None if self.labels is None else self.labels[rank::size]
+        self.weights = None if self.weights is None else self.weights[rank::size]
         if self.known is not None:
             self.known.keep_shard(rank, size)
+
+    def subset(self, rows: Tensor) -> "Rows":
+        """Return a copy of some rows, with their gaps, labels and weights."""
+        part = copy.copy(self)
+        picks = rows.to(self.table.device)
+        part._hold(self.table.to_sparse_coo().index_select(0, picks) if self.sparse else self.table[picks])
+        part.known = None if self.known is None else self.known.subset(rows)
+        part.labels = None if self.labels is None else self.labels[rows.to(self.labels.device)]
+        part.weights = None if self.weights is None else self.weights[rows.cpu()]
+        return part
+
+    @property
+    def weights(self) -> Tensor | None:
+        """How many times each row counts, in float64 on the CPU, or None if each counts once."""
+        return None if self.repeats is None else self.repeats.weights
+
+    @weights.setter
+    def weights(self, weights: Tensor | None) -> None:
+        if weights is not None and not weights.any():
+            raise ValueError(f"sample_weight is 0 for a whole part of {self.name}; drop the rows that have no weight")
+        self.repeats = None if weights is None else Repeats(weights)
+
+    @property
+    def count(self) -> int:
+        """The number of rows, with each counted as often as its weight says."""
+        return len(self) if self.repeats is None else self.repeats.count
 
     def move_to(self, device: torch.device) -> None:
         """Data that would take over half of a GPU's free memory stays where it is, and goes over in batches."""
@@ -196,21 +232,30 @@ class Rows:
             return backend.states_of(self.activities(rows), self.units)
         return backend.read(self.table, rows, self.units)
 
+    def draw_known(self, backend: Backend, rows: Tensor) -> States:
+        """Do as `draw` does, but sooner, and with any states at all in the gaps."""
+        assert self.units is not None
+        return backend.read(self.table, rows, self.units)
+
     def spread(self, count: int) -> Tensor:
-        """Return the indices of `count` evenly spaced rows; rows repeat if there are fewer."""
-        return torch.arange(count, device="cpu") * len(self) // count
+        """Return the indices of `count` rows, evenly spaced by weight; rows repeat if there are fewer."""
+        positions = torch.arange(count, device="cpu") * self.count // count
+        return positions if self.repeats is None else self.repeats.rows_at(positions)
+
+    def pieces(self) -> tuple[Tensor, ...]:
+        """Return the index of every row, once, in pieces that are small when dense."""
+        return torch.arange(len(self), device="cpu").split(self.chunk_rows)
 
     def chunks(self, limit: int) -> Iterator[Tensor]:
         """Yield the indices of at most `limit` evenly spaced rows, in pieces that are small when dense."""
-        yield from self.spread(min(limit, len(self))).split(self.chunk_rows)
+        yield from self.spread(min(limit, self.count)).split(self.chunk_rows)
 
     def fingerprint(self) -> str:
         """Return a text that tells this data set from others."""
         indices = [self.table.crow_indices().long(), self.table.col_indices().long()] if self.sparse else []
         checksum = 0
-        for piece in chain(
-            indices, [] if self.labels is None else [self.labels], (chunk.float() for chunk in self._value_chunks())
-        ):
+        extras = [each for each in (self.labels, self.weights) if each is not None]
+        for piece in chain(indices, extras, (chunk.float() for chunk in self._value_chunks())):
             checksum = zlib.crc32(piece.contiguous().numpy(force=True).data, checksum)
         mask = "" if self.known is None else f" and a mask of {self.known.fingerprint()}"
         return f"{len(self)} rows with checksum {checksum:08x}{mask}"

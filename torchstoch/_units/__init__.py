@@ -1,7 +1,8 @@
 """Kinds of unit. Each owns what is particular to it: its checks, its law, its start, its parameters and its monitor."""
 
-from .base import Summary, Units, Weights, softplus, units_of_kind
+from .base import Summary, Units, Weights, softplus
 from .binary import BINARY
 from .gaussian import GaussianUnits
+from .mixed import build_units
 
-__all__ = ["BINARY", "GaussianUnits", "Summary", "Units", "Weights", "softplus", "units_of_kind"]
+__all__ = ["BINARY", "GaussianUnits", "Summary", "Units", "Weights", "build_units", "softplus"]

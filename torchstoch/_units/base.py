@@ -22,8 +22,7 @@ def softplus(field: Tensor) -> Tensor:
 
 def check_reals(values: Tensor, name: str) -> None:
     if not values.isfinite().all():
-        remedy = "" if name == "validation" else ", or give fit or impute a mask"
-        raise ValueError(f"{name} contains NaN or infinite values; drop those rows{remedy}")
+        raise ValueError(f"{name} contains NaN or infinite values; drop those rows, or give fit or impute a mask")
 
 
 def units_of_kind(kind: str) -> type["Units"]:
@@ -69,10 +68,12 @@ class Units(nn.Module, ABC):
     Attributes:
         kind: The name of the kind, under which the model also holds these units.
         holds_bits: Whether every activity is 0 or 1, so that back ends may store states as bits.
+        is_bounded: Whether finite values can be out of range, so that each batch is worth checking.
     """
 
     kind: ClassVar[str]
-    holds_bits: ClassVar[bool] = False
+    holds_bits = False
+    is_bounded = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -121,11 +122,27 @@ class Units(nn.Module, ABC):
         """Return how many columns so many units hold."""
         return width
 
+    def kinds_of(self, columns: int) -> list[str]:
+        """Return the kind of each column."""
+        return [self.kind] * columns
+
+    def categories(self, columns: int) -> list[int | None]:
+        """Return the number of categories of each column, which is None for one that is not categorical."""
+        return [None] * columns
+
     def encode(self, values: Tensor) -> Tensor:
         return values
 
     def decode(self, activities: Tensor) -> Tensor:
         return activities
+
+    def values(self, activities: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return states as users get them from a model of this `dtype`."""
+        return self.decode(activities).to(dtype)
+
+    def of_likeliest(self, by_unit: Tensor, means: Tensor) -> Tensor:
+        """Return for each column the entry of `by_unit` for its unit with the largest mean."""
+        return by_unit
 
     def for_each_unit(self, by_column: Tensor) -> Tensor:
         """Repeat each entry of a mask, of shape (..., columns), for the units of its column."""
@@ -183,6 +200,10 @@ class Units(nn.Module, ABC):
         """Return the fields of independent units that fit these activities, of shape (rows, width)."""
         return self.fields_at(examples.mean(0), len(examples))
 
+    def zero_sum(self, by_unit: Tensor) -> Tensor:
+        """Return weights or fields less any constant that changes nothing, as one for a categorical column does."""
+        return by_unit
+
     def binary_digits(self, width: int) -> float:
         """Return n if the states of the layer are all the rows of n bits, so that an exact sum can list them."""
         return math.inf
@@ -206,7 +227,10 @@ class Units(nn.Module, ABC):
         return 1.0
 
     def stir(self, hidden: Tensor, rbm: Weights, generator: torch.Generator | None) -> Tensor:
-        """Return hidden states after any move that keeps P(h) and that these units make cheap. It precedes a sweep."""
+        """Return hidden states after any move that keeps P(h) and that these units make cheap. It precedes a sweep.
+
+        Here and in `pseudo_likelihood`, the hidden bias may have a row for each row.
+        """
         return hidden
 
     @abstractmethod

@@ -32,6 +32,7 @@ class BinaryUnits(Units):
 
     kind = "binary"
     holds_bits = True
+    is_bounded = True
 
     @property
     def options(self) -> dict[str, Any]:

@@ -97,7 +97,8 @@ class GaussianUnits(Units):
         shape = (_FLIPS, len(hidden), 1)
         picks = torch.randint(len(weight), shape, generator=generator, device=weight.device)
         noise = weight.new_empty(shape).uniform_(generator=generator).logit_()
-        for units, margins in zip(picks, own_terms[picks] + noise, strict=True):
+        picked_terms = own_terms.expand(_FLIPS, *hidden.shape).gather(2, picks)
+        for units, margins in zip(picks, picked_terms + noise, strict=True):
             pulls = couplings[units[:, 0]].mul_(hidden).sum(1, keepdim=True)
             hidden.scatter_(1, units, pulls.add_(margins).gt_(0))
         return hidden

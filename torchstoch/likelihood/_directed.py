@@ -56,11 +56,12 @@ def _anneal(
 ) -> Tensor:
     """The log-weights of chains that go from p(h) to p(h) p(v | h), by powers of the second factor."""
     visible = backend.repeat(rows.draw(backend, picks), chains)
+    known = None if rows.known is None else backend.repeat(backend.draw(rows.known_units(picks)), chains)
     latents = model._latents(backend)
     hidden = model._from_prior(backend, latents, len(visible))
     log_weights = torch.zeros(len(visible), dtype=torch.float64, device=backend.device)
     for beta, after in pairwise(annealing_path(steps)):
-        log_weights += (after - beta) * latents.sweep(hidden, model.top_bias[None], visible, beta=beta)
+        log_weights += (after - beta) * latents.sweep(hidden, model.top_bias[None], visible, known, beta)
         bar.update(len(picks) / steps)
     return log_weights.view(len(picks), chains)
 
@@ -81,4 +82,12 @@ def _enumerate(model: SigmoidBeliefNet, rows: Rows) -> Tensor:
         log_priors = log_marginals(states, logits, log_priors)
         logits = torch.addmm(layer.bias.double(), states, layer.weight.double().T)
     pieces = torch.arange(len(rows)).split(max(1, _CHUNK_ENTRIES // max(logits.shape)))
-    return torch.cat([log_marginals(rows.take(picks).to(logits), logits, log_priors) for picks in pieces])
+
+    def log_likelihoods(picks: Tensor) -> Tensor:
+        values = rows.take(picks).to(logits)
+        if rows.known is None:
+            return log_marginals(values, logits, log_priors)
+        known = rows.known.take(picks).to(logits)
+        return ((values * known) @ logits.T + known @ logsigmoid(-logits).T + log_priors).logsumexp(1)
+
+    return torch.cat([log_likelihoods(picks) for picks in pieces])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._checks import check_count, check_finite, memory_advice
-from .._data.rows import Rows
+from .._data.rows import Rows, check_row_order
 from .._seeds import derive_seed, resolve_seed
 from ..nn import DBN, RBM, SigmoidBeliefNet
 from ..nn._belief_net import BeliefNet, check_model
@@ -69,7 +69,7 @@ def log_partition(
     """
     request = _request(model, backend, seed, method=method, chains=chains, steps=steps, progress=progress)
     rows = None if data is None else model._rows(data)
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast(request.backend.device.type, enabled=False):
         return _ESTIMATORS[model._estimator].log_partition(model, rows, request)
 
 
@@ -78,6 +78,7 @@ def log_likelihood(
     model: RBM | DBN | SigmoidBeliefNet,
     data: Any,
     *,
+    mask: Any = None,
     method: str = "auto",
     chains: int | None = None,
     steps: int | None = None,
@@ -100,6 +101,7 @@ def log_likelihood(
         model: An RBM, a DBN or a SigmoidBeliefNet.
         data: In any form that `fit` takes. Binary units need zeros and ones; use `datasets.binarize` on grey values.
             For Gaussian units the result is a log-density, in the data's own units.
+        mask: True where a value is known. The likelihood is then that of the known values, by AIS over each row's gaps.
         method: How to find log Z. See `log_partition`.
         chains: As for `log_partition`.
         steps: As for `log_partition`.
@@ -115,9 +117,11 @@ def log_likelihood(
     """
     request = _request(model, backend, seed, method=method, chains=chains, steps=steps, progress=progress)
     request = request._replace(samples=check_count("samples", samples, 2))
-    rows = model._rows(data)
+    if mask is not None:
+        check_row_order(data, "mask")
+    rows = model._rows(data, mask=mask)
     rows.check(model._units.check_observed)
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast(request.backend.device.type, enabled=False):
         return _ESTIMATORS[model._estimator].log_likelihood(model, rows, request)
 
 

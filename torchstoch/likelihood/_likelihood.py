@@ -7,7 +7,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._data.rows import Rows
+from .._seeds import derive_seed
 from ..nn import DBN, RBM
+from . import _gaps
 from ._estimate import Estimate, log_mean_exp
 from ._partition import stack_log_partition
 from ._request import Request
@@ -33,12 +35,18 @@ def _unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> t
     stack = model._stack()
     machine = stack.top_machine(backend)
     layers = stack.samplers(backend)
-    samples = request.samples if layers else 1
+    has_gaps = rows.known is not None
+    samples = request.samples if layers else _gaps.CHAINS if has_gaps else 1
+    generator = torch.Generator(backend.device).manual_seed(derive_seed(request.seed, "gaps"))
 
     def log_weights(picks: Tensor, repeats: int) -> Tensor:
         states = backend.repeat(rows.draw(backend, picks), repeats)
         result = torch.zeros(len(states), dtype=torch.float64, device=backend.device)
-        for up, down in layers:
+        if has_gaps and layers:
+            states, result = _gaps.first_latents(
+                stack.directed[0], layers[0], rows, picks.repeat_interleave(repeats), backend
+            )
+        for up, down in layers[has_gaps:]:
             latents = up.sample(states)
             result += down.log_prob(latents, states) - up.log_prob(states, latents)
             states = latents
@@ -46,16 +54,21 @@ def _unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> t
             result -= machine.free_energy(states)
         else:
             result += stack.labels.logits(backend.to_tensor(states, stack.labels.features)).logsumexp(1)
-        return result.view(len(picks), repeats)
+        result = result.view(len(picks), repeats)
+        if rows.known is not None and not layers:
+            incomplete = ~rows.known.take(picks).all(1).cpu()
+            if incomplete.any():
+                result[incomplete] = _gaps.annealed_log_weights(stack.top, rows, picks[incomplete], backend, generator)
+        return result
 
     results = []
-    capacity = max(1, _CHUNK_ENTRIES // max(model._widths()))
+    capacity = max(_gaps.CHAINS, _CHUNK_ENTRIES // (8 if has_gaps else 1) // max(model._widths()))
     is_quiet = not request.progress
     with tqdm(desc="likelihood", total=len(rows), unit="row", delay=1, leave=False, disable=is_quiet) as bar:
         for picks in torch.arange(len(rows)).split(max(1, capacity // samples)):
             pieces = [log_weights(picks, min(capacity, samples - done)) for done in range(0, samples, capacity)]
             weights = torch.cat(pieces, 1)
-            tight, variance = log_mean_exp(weights) if layers else (weights[:, 0], torch.zeros_like(weights[:, 0]))
+            tight, variance = log_mean_exp(weights) if samples > 1 else (weights[:, 0], torch.zeros_like(weights[:, 0]))
             results.append(torch.stack([tight, weights.mean(1), variance]))
             bar.update(len(picks))
     return torch.cat(results, 1).unbind()

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_count, check_finite, memory_advice
+from .._data.frames import is_frame
 from .._data.rows import Rows, as_table, check_row_order
+from .._data.schema import Schema, schema_for_units
 from .._kernels.belief_nets import select_backend
 from .._kernels.belief_nets.interface import Backend, States
 from .._seeds import derive_seed, resolve_seed
@@ -42,6 +44,8 @@ class BeliefNet(nn.Module, ABC):
     """The base of the models. Names with an underscore are for the rest of the library.
 
     Attributes:
+        schema: The names, kinds and labels of the columns, if the model was built for a table or fitted to a frame.
+            Frames are then matched to them by name, and may hold the labels and empty cells.
         _kind: The name of the model in files.
         _plan: The name under which `fit` looks up how to train it.
         _estimator: The name under which `log_likelihood` looks up how to score it.
@@ -51,6 +55,7 @@ class BeliefNet(nn.Module, ABC):
     _plan: ClassVar[str]
     _estimator: ClassVar[str]
     _kinds: ClassVar[dict[str, type["BeliefNet"]]] = {}
+    schema: Schema | None = None
     classes = 0  # The labels that the top of the model has units for.
     _record: frozenset[str] | None = None  # The stages that have been trained, or None if the weights came without.
 
@@ -104,6 +109,11 @@ class BeliefNet(nn.Module, ABC):
 
     def _check(self) -> None:
         """Refuse a model that has been changed into one that the kernels cannot run, or would run wrongly."""
+        if self._units.width(self.n_visible) != self._widths()[0]:
+            raise ValueError(
+                f"model has {self._widths()[0]} visible biases, but its columns' categories take "
+                f"{self._units.width(self.n_visible)} units; build a new model with the columns that you want"
+            )
         for name, (tensor, shape) in self._shapes().items():
             if tensor.shape != shape or 0 in shape:
                 raise ValueError(
@@ -116,10 +126,22 @@ class BeliefNet(nn.Module, ABC):
         return select_backend(name, self._like, generator, self._units)
 
     def _as_visible(self, values: Any, name: str = "visible", may_stall: bool = False) -> Tensor:
+        if self.schema is not None and is_frame(values):
+            values, known = self.schema.encode(values, name)
+            if known is not None:
+                raise ValueError(f"{name} has empty cells; fill them with impute first")
         return as_values(values, self._units, self.n_visible, self._like, name, may_stall)
 
     def _rows(self, data: Any, name: str = "data", mask: Any = None) -> Rows:
+        if self.schema is not None and is_frame(data):
+            data, mask = self.schema._encode_masked(data, mask, name)
         return Rows(data, self.n_visible, name, units=self._units, mask=mask)
+
+    def _learn_schema(self, data: Any, name: str) -> None:
+        """Remember the columns of the first frame that the model is trained on."""
+        if self.schema is None and is_frame(data):
+            columns = self.n_visible
+            self.schema = schema_for_units(data, self._units.kinds_of(columns), self._units.categories(columns), name)
 
     # Copies.
 
@@ -200,7 +222,7 @@ class BeliefNet(nn.Module, ABC):
     def impute(
         self,
         data: Any,
-        mask: Any,
+        mask: Any = None,
         *,
         chains: int = 8,
         steps: int = 200,
@@ -212,7 +234,7 @@ class BeliefNet(nn.Module, ABC):
 
         Args:
             data: Rows in any form that `fit` takes. What the gaps hold, NaN included, is ignored.
-            mask: True where a value is known, for each row or one for all.
+            mask: True where a value is known, for each row or one for all. A frame with empty cells needs none.
             chains: The number of chains for each row.
             steps: The sweeps of each chain, of which the first half are a warm-up.
             seed: For a repeatable result; by default one is drawn from PyTorch's global generator.
@@ -228,6 +250,9 @@ class BeliefNet(nn.Module, ABC):
         chains = check_count("chains", chains, 2)
         steps = check_count("steps", steps, 2)
         check_finite(self)
+        if self.schema is not None and is_frame(data):
+            data, mask = self.schema._encode_masked(data, mask, "data")
+            mask = torch.ones(self.n_visible, dtype=torch.bool) if mask is None else mask
         if mask is None:
             raise ValueError("mask must be True where a value is known; for gaps of NaN, pass ~data.isnan()")
         check_row_order(data, "mask")

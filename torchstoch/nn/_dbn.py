@@ -1,6 +1,6 @@
 """The deep belief net."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from .._checks import check_count
 from .._data.rows import as_labels, as_tensor
 from .._kernels.belief_nets.interface import Backend, States
-from .._units import BINARY, Units, units_of_kind
+from .._units import BINARY, Units, build_units
 from ._belief_net import JOINT, BeliefNet, check_sizes, layer_stage
 from ._classifier import build_classifier
 from ._labels import COPIES, Labels
@@ -26,6 +26,7 @@ class DBN(BeliefNet):
     Args:
         sizes: The units in each layer, from the visible one up. Two sizes make a lone RBM.
         visible: The kind of the visible units, as for `RBM`.
+        categories: As for `RBM`.
         classes: Give the top RBM units for this many labels, after those of the layer below it. `fit` then needs
             `labels`, `sample` takes a `label`, and `label_probabilities` classifies.
         device: Where the parameters are kept.
@@ -53,7 +54,8 @@ class DBN(BeliefNet):
         self,
         sizes: Iterable[int],
         *,
-        visible: str = "binary",
+        visible: str | Sequence[str] = "binary",
+        categories: int | Sequence[int | None] | None = None,
         classes: int = 0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -65,12 +67,13 @@ class DBN(BeliefNet):
         if classes and not is_deep:
             raise ValueError(f"classes={classes} needs at least two hidden layers, got sizes {sizes}")
         like = torch.empty(0, device=device, dtype=dtype)
-        units = units_of_kind(visible).build(sizes[0], like) if is_deep else BINARY
+        units = build_units(visible, categories, sizes[0], like) if is_deep else BINARY
         pairs = list(pairwise([units.width(sizes[0]), *sizes[1:-1]]))
         self.recognition = nn.ModuleList(nn.Linear(low, high, device=device, dtype=dtype) for low, high in pairs)
         self.generative = nn.ModuleList(nn.Linear(high, low, device=device, dtype=dtype) for low, high in pairs)
         below = sizes[-2] + COPIES * self.classes
-        self.top = RBM(below, sizes[-1], visible="binary" if is_deep else visible, device=device, dtype=dtype)
+        top_units: dict[str, Any] = {} if is_deep else {"visible": visible, "categories": categories}
+        self.top = RBM(below, sizes[-1], **top_units, device=device, dtype=dtype)
         self._hold_units(units)
         self.reset_parameters()
 
@@ -262,5 +265,5 @@ class DBN(BeliefNet):
             fields = down(activities[:, : down.weight.shape[1]])
             if probabilities and down is self.generative[0]:
                 return units.moments(fields)[0]
-            activities = units.decode(engine.draw_at(fields, units)).to(self._like.dtype)
+            activities = units.values(engine.draw_at(fields, units), self._like.dtype)
         return activities

@@ -22,16 +22,19 @@ class Imputation:
     """Data with its gaps filled in. Each tensor has the data's shape, and known values stay as they were.
 
     Attributes:
-        mean: The expected value of each unit, given the known ones.
-        std: How far its true value may be from that, which is 0 for a known one.
+        mean: The expected value in each column, given the known ones. For a categorical column it is the likeliest
+            category, and `std` and `stderr` are those of the indicator of that category.
+        std: How far the true value may be from that, which is 0 for a known one.
         stderr: The Monte Carlo error of `mean`, from the spread of the chains. More of them lower it.
         draws: One whole completion from each chain, along a new first dimension.
+        probabilities: If any column is categorical, the mean of every visible unit, of shape (rows, visible units).
     """
 
     mean: Tensor
     std: Tensor = field(repr=False)
     stderr: Tensor = field(repr=False)
     draws: Tensor = field(repr=False)
+    probabilities: Tensor | None = field(default=None, repr=False)
 
 
 @dataclass
@@ -47,17 +50,24 @@ class Imputer:
         """Return the rows filled in, in the `shape` that the data came in."""
         rows.gap_activities = self.model._units.first_guess(rows.gap_activities)
         results = self.model._like.new_empty(3 + self.chains, len(rows), rows.columns)
+        has_categories = any(self.model._units.categories(rows.columns))
+        probabilities = results.new_empty(len(rows), rows.width) if has_categories else None
         size = max(1, _CHUNK_ENTRIES // (self.chains * max(self.model._widths())))
         with tqdm(desc="imputing", total=len(rows), unit="row", delay=1, leave=False, disable=not progress) as bar:
             for picks in torch.arange(len(rows), device="cpu").split(size):
                 start = int(picks[0])
-                results[:, start : start + size] = self._impute_some(rows, picks)
+                results[:, start : start + size], means = self._impute_some(rows, picks)
+                if probabilities is not None:
+                    probabilities[start : start + size] = means
                 bar.update(len(picks))
         results = results.unflatten(2, shape[1:])
-        return Imputation(results[0], results[1], results[2], results[3:])
+        return Imputation(results[0], results[1], results[2], results[3:], probabilities)
 
-    def _impute_some(self, rows: Rows, picks: Tensor) -> Tensor:
-        """Return the mean, the std, the standard error and then the draws, of shape (3 + chains, picks, columns)."""
+    def _impute_some(self, rows: Rows, picks: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the results by column, and the mean of each unit.
+
+        The first has the mean, the std, the standard error and then the draws, of shape (3 + chains, picks, columns).
+        """
         model = self.model
         backend = self.backend
         units = model._units
@@ -66,16 +76,16 @@ class Imputer:
         clamped = backend.draw(rows.known_units(repeated))
         sweeps = model._clamped_sweeps(backend, rows.draw(backend, repeated), clamped, self.steps // 2)
         looks = range(self.steps - 1, self.steps // 2 - 1, -max(1, self.steps // (2 * _LOOKS)))
-        means = []
+        looked_means = []
         variances = []
         for step, hidden in zip(range(self.steps), sweeps, strict=False):
             if step in looks:
                 # Averaging the conditional's moments, and not draws from it, leaves less noise.
                 fields = backend.cast(model._visible_fields(backend.to_tensor(hidden, hidden_width)))
                 mean, variance = units.moments(fields.unflatten(0, (self.chains, -1)))
-                means.append(mean)
+                looked_means.append(mean)
                 variances.append(variance.mean(0))
-        looked = torch.stack(means)
+        looked = torch.stack(looked_means)
         by_chain = looked.mean(0)
         std = (torch.stack(variances).mean(0) + looked.var((0, 1), correction=0)).sqrt()
         stderr = by_chain.std(0) / self.chains**0.5
@@ -84,7 +94,7 @@ class Imputer:
         assert rows.known is not None
         values = backend.cast(rows.take(picks))
         known = backend.cast(rows.known.take(picks)) > 0
-        errors = torch.stack([std, stderr]).masked_fill(known, 0)
-        return torch.cat(
-            [values.where(known, by_chain.mean(0))[None], errors, values.where(known, units.decode(draws))]
-        )
+        means = backend.cast(rows.activities(picks)).where(backend.cast(rows.known_units(picks)) > 0, by_chain.mean(0))
+        errors = torch.stack([units.of_likeliest(each, means) for each in (std, stderr)]).masked_fill(known, 0)
+        best = values.where(known, units.decode(means))
+        return torch.cat([best[None], errors, values.where(known, units.decode(draws))]), means

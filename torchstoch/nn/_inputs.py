@@ -36,6 +36,6 @@ def as_values(values: Any, units: Units, columns: int, like: Tensor, name: str, 
     """Do as `as_units` does, and check discrete values wherever that neither stalls a device nor breaks a trace."""
     values = as_units(values, columns, like, name)
     is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    if units.holds_bits and not is_traced and (values.is_cpu or (may_stall and has_values(values))):
+    if units.is_bounded and not is_traced and (values.is_cpu or (may_stall and has_values(values))):
         units.check(values, name, _SLACK)
     return values

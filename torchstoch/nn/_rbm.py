@@ -1,6 +1,6 @@
 """The restricted Boltzmann machine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from .._checks import check_count, check_finite, memory_advice
+from .._data.frames import is_frame
 from .._data.rows import as_mask, as_tensor
 from .._kernels.belief_nets.interface import Backend, Machine, States
-from .._units import BINARY, Units, Weights, softplus, units_of_kind
+from .._units import BINARY, Units, Weights, build_units, softplus
 from ._belief_net import BeliefNet, layer_stage
 from ._inputs import as_units, as_values
 from ._stack import Stack
@@ -36,17 +37,20 @@ class RBM(BeliefNet):
     Args:
         n_visible: The number of values in a row of data.
         n_hidden: The number of hidden units, which are binary.
-        visible: "binary", or "gaussian" for real values. These enter as x = (v − center) / sd, with a factor
-            N(x; 0, I) more, so that v given h is normal with mean center + sd (a + Wᵀh). `fit` sets the center from
-            the data and learns the sd.
+        visible: "binary", "categorical" or "gaussian", or a list with the kind of each column. A categorical column
+            holds whole numbers from 0, and has a unit for each, of which one is on. Gaussian values enter as
+            x = (v − center) / sd, with a factor N(x; 0, I) more, so that v given h is normal with mean
+            center + sd (a + Wᵀh). `fit` sets the center from the data and learns the sd.
+        categories: The number of categories in all the categorical columns, or a list with an entry for every column.
         device: Where the parameters are kept.
         dtype: Their floating-point type.
 
     Attributes:
-        weight: W, of shape (n_hidden, n_visible).
+        weight: W, of shape (n_hidden, visible units). The units are in the order of their columns and categories.
         visible_bias: a.
         hidden_bias: b.
-        gaussian: For Gaussian units, their `center`, their `sd` and the parameter `log_sd`.
+        gaussian: For Gaussian units, their `center`, their `sd` and the parameter `log_sd`. Among columns of other
+            kinds, they are `mixed.gaussian`.
 
     Example:
         >>> rbm = RBM(6, 3)
@@ -65,7 +69,8 @@ class RBM(BeliefNet):
         n_visible: int,
         n_hidden: int,
         *,
-        visible: str = "binary",
+        visible: str | Sequence[str] = "binary",
+        categories: int | Sequence[int | None] | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -73,7 +78,7 @@ class RBM(BeliefNet):
         n_visible = check_count("n_visible", n_visible)
         n_hidden = check_count("n_hidden", n_hidden)
         like = torch.empty(0, device=device, dtype=dtype)
-        units = units_of_kind(visible).build(n_visible, like)
+        units = build_units(visible, categories, n_visible, like)
         width = units.width(n_visible)
         self.weight = nn.Parameter(like.new_empty(n_hidden, width))
         self.visible_bias = nn.Parameter(like.new_empty(width))
@@ -155,6 +160,8 @@ class RBM(BeliefNet):
         return self.hidden_probabilities(self._as_visible(visible))
 
     def _activities(self, visible: Tensor) -> Tensor:
+        if is_frame(visible) or any(self._units.categories(1)):  # A wrong code would pass for no category at all.
+            visible = self._as_visible(visible)
         return self._units.encode(as_units(visible, self.n_visible, self.weight, "visible"))
 
     def _visible_terms(self, visible: Tensor) -> tuple[Tensor, Tensor]:
@@ -203,14 +210,14 @@ class RBM(BeliefNet):
         return self._draw(self._visible_fields(hidden), self._units, generator)
 
     def _draw(self, fields: Tensor, units: Units, generator: torch.Generator | None) -> Tensor:
-        return units.decode(self._backend("torch", generator).draw_at(fields, units)).to(self.weight.dtype)
+        return units.values(self._backend("torch", generator).draw_at(fields, units), self.weight.dtype)
 
     def _machine(self, backend: Backend) -> Machine:
         return backend.machine(self.weight, self.hidden_bias, self.visible_bias, self._units)
 
     def _values(self, backend: Backend, states: States) -> Tensor:
         """Return visible states as the rows that users see."""
-        return self._units.decode(backend.to_tensor(states, self._widths()[0])).to(self.weight.dtype)
+        return self._units.values(backend.to_tensor(states, self._widths()[0]), self.weight.dtype)
 
     def _clamped_sweeps(self, backend: Backend, visible: States, known: States, warmup: int) -> Iterator[States]:
         machine = self._machine(backend)
@@ -234,8 +241,8 @@ class RBM(BeliefNet):
             steps: Each sweep draws the hidden units and then the visible ones.
             mask: True for the units that stay as they start, for each row or one for all.
             generator: A private RNG; by default PyTorch's global one.
-            backend: "auto" is "numba" for a binary float32 model on a CPU, and otherwise "torch". "triton" is the
-                tuned path for CUDA, which has yet to run on a GPU.
+            backend: "auto" is "numba" for a float32 model on a CPU with no Gaussian units, and otherwise "torch".
+                "triton" is the tuned path for CUDA, which has yet to run on a GPU.
         """
         steps = check_count("steps", steps, 0)
         visible = self._as_visible(visible)

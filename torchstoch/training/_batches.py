@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._data.weights import Repeats
 from .._seeds import derive_generator
 
 
@@ -10,15 +11,26 @@ class BatchOrder:
     """A new shuffle for each epoch, laid end to end and cut into equal batches.
 
     A batch may straddle two epochs, so none is short. Any step can be looked up, which is what lets a run resume.
+    With `repeats`, an epoch is a systematic sample of `rows` rows by weight.
     """
 
-    def __init__(self, rows: int, batch_size: int, seed: int, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, rows: int, batch_size: int, seed: int, device: torch.device | str = "cpu", repeats: Repeats | None = None
+    ) -> None:
         self.rows = rows
+        self.repeats = repeats
         self.batch_size = batch_size
         self.seed = seed
         self.device = device
         self.epoch = -1
         self.shuffle = torch.empty(0)
+
+    def _shuffle(self, epoch: int) -> Tensor:
+        generator = derive_generator(self.seed, "order", epoch)
+        positions = torch.randperm(self.rows, generator=generator, device="cpu")
+        if self.repeats is None:
+            return positions
+        return self.repeats.rows_at(positions, torch.rand((), generator=generator, device="cpu"))
 
     def batches(self, steps: range) -> tuple[Tensor, ...]:
         """The row indices of each step."""
@@ -28,9 +40,8 @@ class BatchOrder:
         while position < end:
             epoch, start = divmod(position, self.rows)
             if epoch != self.epoch:
-                generator = derive_generator(self.seed, "order", epoch)
                 self.epoch = epoch
-                self.shuffle = torch.randperm(self.rows, generator=generator).to(self.device)
+                self.shuffle = self._shuffle(epoch).to(self.device)
             pieces.append(self.shuffle[start : start + end - position])
             position += len(pieces[-1])
         return torch.cat(pieces).split(self.batch_size)

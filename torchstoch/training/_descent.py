@@ -11,6 +11,7 @@ from .._storage.identities import check_same_run
 from ..nn import DBN, RBM
 from ..nn._belief_net import JOINT
 from ._batches import BatchOrder
+from ._gaps import GapChains
 from ._monitor import Probe, is_sound
 from ._optimizers import check_storable, describe
 from ._run import Record, Run, Saved
@@ -34,7 +35,8 @@ class Descent(Run):
         processes = self.backend.processes
         blocks = Blocks(settings, settings.epochs_of(name))
         seed = derive_seed(settings.seed, name, processes.rank)
-        order = BatchOrder(len(self.rows), processes.portion(settings.batch_size), seed, self.rows.table.device)
+        rows = self.rows
+        order = BatchOrder(rows.count, processes.portion(settings.batch_size), seed, rows.table.device, rows.repeats)
         done = 0 if saved is None else saved["steps"]
         with tqdm(desc=name, total=blocks.steps, initial=done, unit="step", disable=not self.progress) as bar:
             self.backend.reseed(derive_seed(seed, "start"))
@@ -59,7 +61,7 @@ class Descent(Run):
     def _run_block(self, batches: tuple[torch.Tensor, ...]) -> None:
         stage = self.trainer.stage
         for picks in batches:
-            self.trainer.step(stage.read(self.rows, picks), stage.labels(self.rows, picks))
+            self.trainer.step(stage.read(self.rows, picks, advances=True), stage.labels(self.rows, picks))
         self.trainer.end_block()
 
     def _optimizer_rng(self, *labels: str | int) -> Any:
@@ -100,6 +102,7 @@ class Descent(Run):
             self._restore(saved["state"])
             return
         self.trainer.start(self.rows, self.backend.processes.portion(settings.chains))
+        stage.start_gap_chains(self.rows)
         if self.checkpoint is not None:  # A path that cannot be written fails now, not after the work.
             self._save(name, 0, self._state())
 
@@ -115,7 +118,17 @@ class Descent(Run):
             "iterate": {name: value.detach().to("cpu", copy=True) for name, value in iterate.items()},
             "trainer": trainer | {"chains": torch.cat(self.backend.processes.gather(trainer["chains"]))},
             "optimizer": self.optimizer_description,
+            "gap_chains": self._gap_chains(),
         }
+
+    def _gap_chains(self) -> list[torch.Tensor]:
+        """Return those of each process, if the rows have gaps."""
+        chains = self.trainer.stage.gap_chains
+        if chains is None:
+            return []
+        return self.backend.processes.gather(
+            self.backend.to_tensor(chains.hidden, self.model._widths()[1]).bool().cpu()
+        )
 
     def _restore(self, state: dict[str, Any]) -> None:
         assert self.checkpoint is not None
@@ -125,6 +138,10 @@ class Descent(Run):
         )
         chains = state["trainer"]["chains"].chunk(processes.size)[processes.rank]
         self.trainer.load_state_dict(state["trainer"] | {"chains": chains})
+        if state.get("gap_chains"):
+            self.trainer.stage.gap_chains = GapChains(self.rows, self.backend.draw(state["gap_chains"][processes.rank]))
+        else:
+            self.trainer.stage.start_gap_chains(self.rows)
 
     def _publish(self, with_validation: bool = False) -> Record:
         """Give the model the average, and return its scores. Weights that have diverged reach no model or file."""

@@ -12,7 +12,7 @@ from ..nn._belief_net import JOINT
 from ._checkpoint import Checkpoint
 from ._descent import Descent
 from ._gibbs import Gibbs
-from ._inputs import check_trainable, training_rows
+from ._inputs import check_trainable, training_rows, validation_rows, weigh
 from ._run import Callback, MakeOptimizer, Record, Run
 from ._sharing import check_alike, share_out
 
@@ -26,6 +26,7 @@ def fit(
     *,
     labels: Any = None,
     mask: Any = None,
+    sample_weight: Any = None,
     epochs: int | None = None,
     joint_epochs: int | None = None,
     batch_size: int | None = None,
@@ -38,6 +39,7 @@ def fit(
     optimizer: MakeOptimizer | None = None,
     seed: int | None = None,
     validation: Any = None,
+    validation_mask: Any = None,
     callback: Callback | None = None,
     checkpoint: PathLike | None = None,
     progress: bool = True,
@@ -59,9 +61,11 @@ def fit(
         data: One example a row. For binary units it lies in [0, 1], and grey values are probabilities, drawn afresh at
             each visit, or for a SigmoidBeliefNet once. A tensor or array of any real dtype, a sparse one from PyTorch
             or SciPy, or a Dataset or DataLoader, which is read into memory once and whose labels are ignored. Images
-            are flattened. It is not changed.
+            are flattened. A pandas frame gives the model its `schema`, and its empty cells are gaps. It is not changed.
         labels: For a DBN with `classes`, a whole number from 0 for each row.
-        mask: True where a value is known. At each visit the model fills the gaps by a few clamped sweeps.
+        mask: True where a value is known. Each row keeps a clamped chain, which fills its gaps at each visit.
+        sample_weight: How much each row counts. Whole weights act as repeated rows. Weights that sum to less than
+            their effective sample size are scaled up to it, and those that sum to over 1.5 million down to that.
         epochs: Passes over the data for each layer; by default enough for about 6,000 steps of at most 250 rows,
             and at least one. With 0 a DBN skips pre-training, as one that has had joint training must.
         joint_epochs: Passes of up-down training for a DBN; by default as many as `epochs`.
@@ -81,7 +85,8 @@ def fit(
             default is `PolyakAveraging(CenteredAdam(parameters))`.
         seed: For a repeatable run from the same initial weights; by default that of the checkpoint, or one drawn
             from PyTorch's global generator.
-        validation: Held-out rows with no gaps, to be scored in the history.
+        validation: Held-out rows, to be scored in the history. NaN marks a gap.
+        validation_mask: In its place, True where a value of `validation` is known.
         callback: Called with each record, when `model` holds that moment's averaged weights. Numbers in a dict that
             it returns are added to the record.
         checkpoint: A file that is rewritten, atomically, about once a second. If it exists, the same call resumes
@@ -130,16 +135,22 @@ def fit(
         "eta": eta,
         "optimizer": optimizer,
     }
-    for name, value in (arguments | {"mask": mask, "validation": validation}).items():
+    for name, value in (
+        arguments | {"mask": mask, "validation": validation, "validation_mask": validation_mask}
+    ).items():
         if value is not None and name in plan.unsupported:
             raise ValueError(f"{name} does not apply to a {model._kind}, {plan.reason}; leave it out")
 
     engine = model._backend(backend)
     rows = training_rows(model, data, labels, mask)
-    held_out = None if validation is None else model._rows(validation, "validation")
+    if rows.known is not None and "mask" in plan.unsupported:
+        raise ValueError(f"data has empty cells, which a {model._kind} cannot be trained on; use an RBM or a DBN")
+    held_out = validation_rows(model, validation, validation_mask)
     processes = ProcessGroup.join(engine.device) if distributed else ProcessGroup()
-    optional = {"checkpoint": checkpoint, "validation": validation, "mask": mask}
+    optional = {"checkpoint": checkpoint, "validation": validation, "mask": rows.known, "sample_weight": sample_weight}
     check_alike(processes, {name: "left out" if value is None else "given" for name, value in optional.items()})
+    if sample_weight is not None:
+        weigh(rows, data, sample_weight, processes)
     fingerprint = rows.fingerprint() if checkpoint is not None or processes.size > 1 else ""
     engine.processes, count, fingerprint = share_out(processes, model, rows, fingerprint)
     rows.move_to(engine.device)

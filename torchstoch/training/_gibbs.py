@@ -71,7 +71,7 @@ class Gibbs(Run):
     constants_type = GibbsConstants
     unsupported = (
         *("batch_size", "gibbs_steps", "chains", "lr", "joint_lr", "weight_decay", "eta", "optimizer"),
-        *("mask", "validation"),
+        *("mask", "validation", "validation_mask"),
     )
     reason = "whose weights are sampled"
     model: SigmoidBeliefNet
@@ -123,11 +123,10 @@ class Gibbs(Run):
         layers = self.model._layers()
         top_bias = self.model.top_bias.detach()
         if layer is None:
-            visible = backend.join([rows.draw(backend, picks) for picks in rows.chunks(len(rows))])
+            visible = backend.join([rows.draw(backend, picks) for picks in rows.chunks(rows.count)])
         else:
-            picks = torch.randperm(len(rows), generator=derive_generator(seed))[
-                : processes.portion(self.settings.layer_rows)
-            ]
+            picks = rows.spread(rows.count)[torch.randperm(rows.count, generator=derive_generator(seed))]
+            picks = picks[: processes.portion(self.settings.layer_rows)]
             visible = self.chain.hidden[0] if layer else rows.draw(backend, picks)
             layers = layers[layer : layer + 1]
             top_bias = top_bias.new_full((layers[0].in_features,), self.settings.top_bias)

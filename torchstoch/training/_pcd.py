@@ -150,7 +150,7 @@ class PCD:
         rows = training_rows(self._model, data, labels, mask)
         self._start(rows)
         if not self._is_decay_given:
-            count = sum(self._backend.processes.gather(len(rows)))
+            count = sum(self._backend.processes.gather(rows.count))
             self._trainer.weight_decay = default_weight_decay(self._model, count)
 
     def step(self, batch: Any, labels: Any = None, *, mask: Any = None) -> None:

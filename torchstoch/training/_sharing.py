@@ -34,11 +34,15 @@ def share_out(processes: ProcessGroup, model: BeliefNet, rows: Rows, fingerprint
     Returns the processes with each gradient weighted by its shard's size, and the size and fingerprint of all the data.
     """
     if processes.size == 1:
-        return processes, len(rows), fingerprint
+        return processes, rows.count, fingerprint
     share_weights(processes, model)
     fingerprints = processes.gather(fingerprint)
     if len(set(fingerprints)) == 1:
         if len(rows) < processes.size:
             raise ValueError(f"data has {len(rows)} rows, too few for {processes.size} processes; start fewer")
         rows.keep_shard(processes.rank, processes.size)
-    return processes.weighted_by(len(rows)), sum(processes.gather(len(rows))), " and ".join(dict.fromkeys(fingerprints))
+    return (
+        processes.weighted_by(rows.count),
+        sum(processes.gather(rows.count)),
+        " and ".join(dict.fromkeys(fingerprints)),
+    )

@@ -12,6 +12,7 @@ from .._kernels.belief_nets.interface import Backend, Contrast, LayerLearner, Le
 from .._units import BINARY, Units, Weights
 from ..nn import DBN, RBM
 from ..nn._belief_net import JOINT, layer_stage
+from ._gaps import Filler, GapChains
 from ._settings import Constants
 from ._summary import DataSummary, Piece
 
@@ -61,6 +62,7 @@ class Stage(ABC):
     units: Units = BINARY
     has_labels = False
     chains: States
+    gap_chains: GapChains | None = None
 
     def __init__(self, model: RBM | DBN, backend: Backend, constants: Constants) -> None:
         self.model = model
@@ -96,14 +98,17 @@ class Stage(ABC):
         picks = rows.spread(count)
         self.chains = self.rbm.machine.up.sample(self.lift(self.read(rows, picks), self.labels(rows, picks)))
 
-    def read(self, rows: Rows, picks: Tensor) -> States:
-        """Return some rows, with any gaps filled by the model as it is now."""
-        data = rows.draw(self.backend, picks)
-        if rows.known is not None:
-            known = self.backend.draw(rows.known_units(picks))
-            for _ in range(self.constants.filling_sweeps):
-                data = self.backend.where(known, data, self._reconstruct(data))
-        return data
+    def start_gap_chains(self, rows: Rows) -> None:
+        """From now on, keep a clamped chain for each of these rows, if they have gaps."""
+        self.gap_chains = None if rows.known is None else GapChains.start(rows, self.filler)
+
+    def read(self, rows: Rows, picks: Tensor, advances: bool = False) -> States:
+        """Return some rows, with any gaps filled by the model as it is now. A step `advances` their chains."""
+        if rows.known is None:
+            return rows.draw(self.backend, picks)
+        if self.gap_chains is not None and self.gap_chains.rows is rows:
+            return self.gap_chains.fill(self.filler, picks, self.constants.filling_sweeps, advances)
+        return self.filler.afresh(rows, picks, self.constants.filling_sweeps)
 
     def labels(self, rows: Rows, picks: Tensor) -> Tensor | None:
         """Return the labels of some rows, if they have any and the stage needs them."""
@@ -113,9 +118,10 @@ class Stage(ABC):
     def lift(self, data: States, labels: Tensor | None = None) -> States:
         """Draw the RBM's visible states for these data."""
 
+    @property
     @abstractmethod
-    def _reconstruct(self, data: States) -> States:
-        """Go up to the first hidden layer and down again."""
+    def filler(self) -> Filler:
+        """What goes up to the first hidden layer and down again."""
 
     @abstractmethod
     def comparisons(self, data: States, sweeps: int, labels: Tensor | None = None) -> Iterator[Comparison]:
@@ -165,7 +171,7 @@ class LayerStage(Stage):
         """Real values are all read, for a rare outlier that the scale had missed would be thousands of sd out."""
         backend = self.backend
         holds_bits = self.units.holds_bits
-        for picks in rows.chunks(self.constants.start_rows if holds_bits else len(rows)):
+        for picks in rows.chunks(self.constants.start_rows if holds_bits else rows.count):
             if self.below:
                 lifted = self.lift(rows.draw(backend, picks), self.labels(rows, picks))
                 yield Piece(backend.to_tensor(lifted, self.weights[0].weight.shape[1]))
@@ -178,9 +184,10 @@ class LayerStage(Stage):
             data = samplers.up.sample(data)
         return self.stack.with_labels(self.backend, data, labels) if self.has_labels else data
 
-    def _reconstruct(self, data: States) -> States:
+    @property
+    def filler(self) -> Filler:
         first = self.below[0] if self.below else self.rbm.machine
-        return first.down.sample(first.up.sample(data))
+        return Filler(self.backend, first.up, first.down)
 
     def comparisons(self, data: States, sweeps: int, labels: Tensor | None = None) -> Iterator[Comparison]:
         yield Comparison(0, self.lift(data, labels), self._advance(sweeps))
@@ -224,8 +231,9 @@ class JointStage(Stage):
             data = learner.layer.sample(data)
         return self.stack.with_labels(self.backend, data, labels)
 
-    def _reconstruct(self, data: States) -> States:
-        return self.generative[0].layer.sample(self.recognition[0].layer.sample(data))
+    @property
+    def filler(self) -> Filler:
+        return Filler(self.backend, self.recognition[0].layer, self.generative[0].layer)
 
     def comparisons(self, data: States, sweeps: int, labels: Tensor | None = None) -> Iterator[Comparison]:
         depth = len(self.recognition)

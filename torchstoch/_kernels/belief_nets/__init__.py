@@ -23,11 +23,11 @@ def select_backend(
     dtype = torch.promote_types(like.dtype, torch.float32)
     suits_numba = like.device.type == "cpu" and dtype == torch.float32
     if name == "auto":
-        name = "numba" if suits_numba and type(visible) in cpu.KINDS else "torch"
+        name = "numba" if suits_numba and _supports("numba", visible) else "torch"
     if name == "torch":
         return PlainBackend(like.device, dtype, generator)
-    if type(visible) not in _KINDS[name]:
-        kinds = " or ".join(each.kind for each in _KINDS[name])
+    if not _supports(name, visible):
+        kinds = " or ".join(each.kind for each in _KINDS[name] if each.kind != "mixed")
         raise ValueError(
             f"backend={name!r} needs {kinds} units, and the model's are {visible.kind}; use backend='auto'"
         )
@@ -41,6 +41,10 @@ def select_backend(
     from .cpu.backend import NumbaBackend  # Importing Numba takes a third of a second.
 
     return NumbaBackend(generator)
+
+
+def _supports(name: str, visible: Units) -> bool:
+    return type(visible) in _KINDS[name] and visible.holds_bits
 
 
 def _check_generator(generator: torch.Generator | None, like: Tensor) -> None:

@@ -237,8 +237,12 @@ class Backend(ABC):
         return states.repeat_interleave(times, 0)
 
     def take(self, states: States, rows: Tensor) -> States:
-        """Return some rows, by indices that are on the CPU."""
+        """Return some rows, by their indices."""
         return states[rows.to(self.device, non_blocking=True)]
+
+    def put(self, states: States, rows: Tensor, new: States) -> None:
+        """Overwrite some rows. Of several for one index the last is kept, and on a GPU any one of them."""
+        states[rows.to(self.device, non_blocking=True)] = new
 
     def where(self, mask: States, chosen: States, otherwise: States) -> States:
         return chosen.where(mask > 0, otherwise)

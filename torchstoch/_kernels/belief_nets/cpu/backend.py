@@ -4,10 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...._units import Units, Weights
+from ...._seeds import derive_seed
+from ...._units import BINARY, Units, Weights
 from ...simd.philox import PhiloxRNG
-from ..interface import Backend, Inference, Layer, LayerLearner, Machine, MachineLearner
-from . import sampling
+from ..interface import Backend, Inference, LayerLearner, MachineLearner
+from ..plain.inference import ConvertedInference, PlainInference
+from . import categorical, sampling
+from .categorical import Columns
+from .categorical_layers import CategoricalLayer, CategoricalMachine
 from .inference import NumbaInference
 from .layers import NumbaLayer, NumbaMachine
 from .layout import tile_count, to_bits
@@ -23,6 +27,7 @@ class NumbaBackend(Backend):
 
     def __init__(self, generator: torch.Generator | None) -> None:
         self.rng = PhiloxRNG(generator)
+        self._known_columns: dict[Units, Columns] = {}
 
     def reseed(self, seed: int) -> None:
         self.rng.reseed(seed)
@@ -53,23 +58,64 @@ class NumbaBackend(Backend):
     def take(self, states: Words, rows: Tensor) -> Words:
         return states[rows.numpy()]
 
+    def put(self, states: Words, rows: Tensor, new: Words) -> None:
+        states[rows.numpy()] = new
+
     def join(self, pieces: list[Words]) -> Words:
         return np.concatenate(pieces)
 
     def where(self, mask: Words, chosen: Words, otherwise: Words) -> Words:
         return mask & chosen | ~mask & otherwise
 
-    def _layer(self, weights: Weights, inputs: Units, outputs: Units) -> Layer:
-        return NumbaLayer(self.rng, PackedWeights(weights, rounds=False))
+    def _generator(self) -> torch.Generator:
+        """Return a generator for what has no kernel, which follows from this back end's RNG."""
+        return torch.Generator().manual_seed(derive_seed(*self.rng.take(1)))
 
-    def _machine(self, weights: Weights, visible: Units) -> Machine:
-        return NumbaMachine(self.rng, PackedWeights(weights, rounds=False))
+    def draw_at(self, fields: Tensor, units: Units) -> Words:
+        return self.states_of(units.expected_statistic(self.cast(fields)), units)
+
+    def states_of(self, activities: Tensor, units: Units) -> Words:
+        return self.draw(activities if _is_binary(units) else units.realize(self.cast(activities), self._generator()))
+
+    def read(self, table: Tensor, rows: Tensor, units: Units) -> Words:
+        if _is_binary(units):
+            return self.draw(table, rows)
+        columns = self._columns(units, table.shape[1])
+        if len(columns.off_fields) != table.shape[1]:
+            raise ValueError(f"the table has {table.shape[1]} columns, but the units have {len(columns.off_fields)}")
+        states = np.zeros((len(rows), tile_count(int(columns.starts[-1]))), np.uint32)
+        categorical.encode(as_array(table.index_select(0, rows)), columns, states, self.rng.take(1))
+        return states
+
+    def _columns(self, units: Units, count: int) -> Columns:
+        if units not in self._known_columns:
+            self._known_columns[units] = categorical.columns_of(units.categories(count))
+        return self._known_columns[units]
+
+    def _layer(self, weights: Weights, inputs: Units, outputs: Units, rounds: bool = False) -> NumbaLayer:
+        packed = PackedWeights(weights, rounds)
+        if _is_binary(outputs):
+            return NumbaLayer(self.rng, packed)
+        return CategoricalLayer(self.rng, packed, self._columns(outputs, outputs.columns(packed.shape[0])))
+
+    def _machine(self, weights: Weights, visible: Units, rounds: bool = False) -> NumbaMachine:
+        packed = PackedWeights(weights, rounds)
+        if _is_binary(visible):
+            return NumbaMachine(self.rng, packed)
+        return CategoricalMachine(self.rng, packed, self._columns(visible, visible.columns(packed.shape[1])))
 
     def _inference(self, weights: Weights, outputs: Units) -> Inference:
-        return NumbaInference(self.rng, self.cast(weights.weight), weights.bias)
+        weight = self.cast(weights.weight)
+        if _is_binary(outputs):
+            return NumbaInference(self.rng, weight, weights.bias)
+        return ConvertedInference(self, PlainInference(weight, self.cast(weights.bias), outputs, self._generator()))
 
     def _layer_learner(self, weights: Weights, inputs: Units, outputs: Units) -> LayerLearner:
-        return NumbaLayerLearner(self.rng, self.processes, weights)
+        return NumbaLayerLearner(self.processes, self._layer(weights, inputs, outputs, rounds=True))
 
     def _machine_learner(self, weights: Weights, visible: Units, rounds: bool) -> MachineLearner:
-        return NumbaMachineLearner(self.rng, self.processes, weights, rounds)
+        return NumbaMachineLearner(self.processes, self._machine(weights, visible, rounds))
+
+
+def _is_binary(units: Units) -> bool:
+    return type(units) is type(BINARY)

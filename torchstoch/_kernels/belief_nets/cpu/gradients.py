@@ -84,11 +84,12 @@ def _finish_errors(batch: Batch, targets: Words, negatives: Floats, data_rows: i
 
 
 @threaded
-def compare(threads: int, up: Projection, targets: Words, negatives: Floats, batch: Batch) -> None:
+def compare(threads: int, up: Projection, targets: Words, negatives: Floats, is_predicted: bool, batch: Batch) -> None:
     """Fill in all of `batch` but its inputs.
 
     A directed layer's predictions are compared with `targets`, and an RBM's hidden probabilities with `negatives`,
-    which are those of its chains, as panels. The other argument is empty.
+    which are those of its chains, as panels. The other argument is empty. If the batch `is_predicted`, its errors
+    hold the probabilities already, and otherwise these are taken to be sigmoids.
     """
     data_rows = len(batch.inputs) - negatives.shape[1] // WIDTH
     input_tiles = batch.inputs.shape[1]
@@ -96,7 +97,7 @@ def compare(threads: int, up: Projection, targets: Words, negatives: Floats, bat
     for task in prange(tasks):
         # A thread takes the outputs whose weights it will update, so their errors stay in its cache.
         first_tile, last_tile = block_bounds(task, tasks, len(up.panels))
-        for start in range(0, data_rows, BLOCK_ROWS):
+        for start in range(0, 0 if is_predicted else data_rows, BLOCK_ROWS):
             rows = min(BLOCK_ROWS, data_rows - start)
             fields = np.empty((rows, WIDTH), np.float32)
             lists = empty_lists(rows, input_tiles)

@@ -10,7 +10,7 @@ from . import sampling
 from .layout import check_states, tile_count, to_vector
 from .packed import PackedWeights
 from .sampling import NO_PROBABILITIES
-from .sparse import NEVER_ON, Projection, Words
+from .sparse import NEVER_ON, Floats, Projection, Words
 
 
 class NumbaLayer(Layer):
@@ -58,6 +58,14 @@ class NumbaMachine(Machine):
         draws = 2 * sweeps
         key = self.rng.take(draws)
         sampling.alternate(self.packed.up, self.packed.down, visible, hidden, NO_PROBABILITIES, draws, key)
+        return visible
+
+    def sweep_from_hidden(self, hidden: Words, sweeps: int, probabilities: Floats) -> Words:
+        """Advance `hidden` in place, write its last probabilities as panels, and return the visible states."""
+        visible = self.down.all_off(len(hidden))
+        draws = 2 * sweeps
+        key = self.rng.take(draws)
+        sampling.alternate(self.packed.down, self.packed.up, hidden, visible, probabilities, draws, key)
         return visible
 
     def free_energy(self, visible: Words) -> Tensor:

@@ -19,7 +19,8 @@ from ..interface import (
     check_in_place,
     check_weights,
 )
-from . import descent, gradients, sampling
+from . import categorical, descent, gradients
+from .categorical_layers import CategoricalLayer
 from .gradients import Batch
 from .layers import NumbaLayer, NumbaMachine
 from .layout import check_states, tile_count, zero_panels, zeros
@@ -62,8 +63,12 @@ class _Learner(Learner):
             self.batch = self._empty_batch(rows)
         np.concatenate(inputs, out=self.batch.inputs, casting="no")
         self.rng.take(1)  # Runs of format 1 spent a tick here, and so resume with the random numbers that they had.
-        gradients.compare(self.packed.up, targets, negatives, self.batch)
+        gradients.compare(self.packed.up, targets, negatives, self._predict(), self.batch)
         return self.batch
+
+    def _predict(self) -> bool:
+        """Write the outputs' probabilities to the batch's errors, unless they are binary, and say whether it did."""
+        return False
 
     def _averaged_gradient(self, batch: Batch, weight_decay: float) -> Tensor:
         """Return the gradient of the weights. It and the vectors of `batch` are averaged over the processes."""
@@ -116,29 +121,34 @@ class _Learner(Learner):
 
 
 class NumbaLayerLearner(_Learner, LayerLearner):
-    def __init__(self, rng: PhiloxRNG, processes: ProcessGroup, weights: Weights) -> None:
-        super().__init__(rng, processes, PackedWeights(weights, rounds=True))
-        self.layer = NumbaLayer(rng, self.packed)
+    layer: NumbaLayer
+
+    def __init__(self, processes: ProcessGroup, layer: NumbaLayer) -> None:
+        super().__init__(layer.rng, processes, layer.packed)
+        self.layer = layer
 
     def contrast(self, inputs: Words, targets: Words) -> Batch:
         return self._compare([inputs], check_states(targets, self.output_tiles, len(inputs)), NO_PROBABILITIES)
 
+    def _predict(self) -> bool:
+        if isinstance(self.layer, CategoricalLayer):
+            categorical.predict(self.packed.up, self.layer.columns, self.batch.inputs, self.batch.errors)
+        return isinstance(self.layer, CategoricalLayer)
+
 
 class NumbaMachineLearner(_Learner, MachineLearner):
-    def __init__(self, rng: PhiloxRNG, processes: ProcessGroup, weights: Weights, rounds: bool) -> None:
-        super().__init__(rng, processes, PackedWeights(weights, rounds))
-        self.machine = NumbaMachine(rng, self.packed)
+    machine: NumbaMachine
+
+    def __init__(self, processes: ProcessGroup, machine: NumbaMachine) -> None:
+        super().__init__(machine.rng, processes, machine.packed)
+        self.machine = machine
         self.probabilities = NO_PROBABILITIES
 
     def advance(self, hidden: Words, sweeps: int) -> Negatives:
         hidden = check_states(hidden, self.output_tiles)
-        visible = np.empty((len(hidden), self.input_tiles), np.uint32)
         if self.probabilities.shape[1] != len(hidden) * WIDTH:
             self.probabilities = zeros(self.output_tiles, len(hidden) * WIDTH)
-        draws = 2 * sweeps
-        key = self.rng.take(draws)
-        sampling.alternate(self.packed.down, self.packed.up, hidden, visible, self.probabilities, draws, key)
-        return Negatives(visible, hidden, self.probabilities)
+        return Negatives(self.machine.sweep_from_hidden(hidden, sweeps, self.probabilities), hidden, self.probabilities)
 
     def contrast(self, data: Words, negatives: Negatives) -> Batch:
         if negatives.probabilities.shape != (self.output_tiles, len(negatives.visible) * WIDTH):

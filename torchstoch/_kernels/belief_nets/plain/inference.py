@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...._units import Units
-from ..interface import Inference
+from ..interface import Backend, Inference, States
 from .polya_gamma import polya_gamma
 
 # The entries of a piece: what stays in a CPU's cache, and what keeps a GPU busy.
@@ -64,3 +64,26 @@ class PlainInference(Inference):
                 squares.addmm_(draws.T, by_unit[later].mul_(by_unit[earlier]).T)
                 shifts.addmm_(output_rows.T - 0.5, by_unit.T)
         return squares, shifts
+
+
+class ConvertedInference(Inference):
+    """Serves a `backend` whose states are bits, and that has no kernel for these units."""
+
+    def __init__(self, backend: Backend, plain: PlainInference) -> None:
+        self.backend = backend
+        self.plain = plain
+
+    def _tensors(self, inputs: States, outputs: States) -> tuple[Tensor, Tensor]:
+        output_width, input_width = self.plain.weight.shape
+        return self.backend.to_tensor(inputs, input_width), self.backend.to_tensor(outputs, output_width)
+
+    def resample(
+        self, inputs: States, priors: Tensor, outputs: States, known: States | None = None, beta: float = 1.0
+    ) -> tuple[States, Tensor]:
+        inputs, outputs = self._tensors(inputs, outputs)
+        known = None if known is None else self.backend.to_tensor(known, outputs.shape[1])
+        inputs, log_probs = self.plain.resample(inputs, priors, outputs, known, beta)
+        return self.backend.draw(inputs), log_probs
+
+    def moments(self, inputs: States, outputs: States) -> tuple[Tensor, Tensor]:
+        return self.plain.moments(*self._tensors(inputs, outputs))

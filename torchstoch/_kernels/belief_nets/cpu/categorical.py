@@ -1,0 +1,192 @@
+"""Kernels for columns in which at most one unit is on: categorical ones, and binary ones among them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import prange
+from numpy.typing import NDArray
+
+from ...simd.blocks import block_bounds
+from ...simd.compiler import inline, serial, threaded
+from ...simd.lanes import WIDTH, load, store
+from ...simd.logistic import decay
+from ...simd.philox import Key, uniform
+from .sparse import NEVER_ON, Floats, Lists, Projection, Words, compute_fields, empty_lists, list_active
+
+_BLOCK_ROWS = 32  # Whole rows of fields are kept, so fewer of them fit in cache than in the binary kernels.
+
+
+class Columns(NamedTuple):
+    """Where each column's units are.
+
+    Attributes:
+        starts: The first unit of each column, and then the number of units.
+        off_fields: The field of a column's state with no unit on: 0 if it is binary, and otherwise `NEVER_ON`.
+    """
+
+    starts: NDArray[np.uint64]
+    off_fields: Floats
+
+
+class Tempering(NamedTuple):
+    """Fields are moved to `base` + `beta` (field − `base`). `base` is padded, and is not read if `beta` is 1."""
+
+    base: Floats
+    beta: float
+
+
+UNTEMPERED = Tempering(np.empty(0, np.float32), 1.0)
+
+
+def columns_of(categories: list[int | None]) -> Columns:
+    starts = np.cumsum([0, *(size or 1 for size in categories)]).astype(np.uint64)
+    return Columns(starts, np.array([0 if size is None else NEVER_ON for size in categories], np.float32))
+
+
+@inline
+def _turn_on(states: Words, row: int, unit: np.uint64) -> None:
+    states[row, unit >> np.uint64(5)] |= np.uint32(1) << np.uint32(unit & np.uint64(WIDTH - 1))
+
+
+@inline
+def _block_count(rows: int, threads: int) -> int:
+    return min(rows, threads * -(-rows // (threads * _BLOCK_ROWS)))
+
+
+@inline
+def _whole_fields(layer: Projection, tempering: Tempering, lists: Lists, tile_fields: Floats, fields: Floats) -> None:
+    for tile in range(len(layer.panels)):
+        compute_fields(layer, tile, lists, tile_fields)
+        for row in range(len(lists)):
+            field = load(tile_fields, (row,))
+            if tempering.beta != 1:
+                base = load(tempering.base, (tile * WIDTH,))
+                field = base + tempering.beta * (field - base)
+            store(fields, (row, tile * WIDTH), field)
+
+
+@inline
+def _exponentiate(columns: Columns, fields: Floats, row: int, off_weights: Floats) -> None:
+    """Turn a row's fields into weights of at most 1 in each column, and write those of the states with no unit on."""
+    for column in range(len(columns.off_fields)):
+        start = columns.starts[column]
+        stop = columns.starts[column + 1]
+        peak = columns.off_fields[column]
+        for unit in range(start, stop):
+            peak = max(peak, fields[row, unit])
+        for unit in range(start, stop):
+            fields[row, unit] -= peak
+        off_weights[column] = columns.off_fields[column] - peak
+    for at in range(0, fields.shape[1], WIDTH):
+        store(fields, (row, at), decay(load(fields, (row, at))))
+    for at in range(0, len(off_weights), WIDTH):
+        store(off_weights, (at,), decay(load(off_weights, (at,))))
+
+
+@inline
+def _total(columns: Columns, column: int, weights: Floats, row: int, off_weights: Floats) -> float:
+    total = off_weights[column]
+    for unit in range(columns.starts[column], columns.starts[column + 1]):
+        total += weights[row, unit]
+    return total
+
+
+@threaded
+def sample(
+    threads: int, layer: Projection, columns: Columns, tempering: Tempering, inputs: Words, outputs: Words, key: Key
+) -> None:
+    """Draw each column from the softmax of its fields. `outputs` must be all off."""
+    count = len(columns.off_fields)
+    blocks = _block_count(len(inputs), threads)
+    for block in prange(blocks):
+        start, stop = block_bounds(block, blocks, len(inputs))
+        weights = np.empty((stop - start, len(layer.bias)), np.float32)
+        off_weights = np.zeros(-(-count // WIDTH) * WIDTH, np.float32)
+        noise = np.empty(len(off_weights), np.float32)
+        lists = empty_lists(stop - start, inputs.shape[1])
+        list_active(inputs, start, lists)
+        _whole_fields(layer, tempering, lists, np.empty((stop - start, WIDTH), np.float32), weights)
+        for row in range(stop - start):
+            _exponentiate(columns, weights, row, off_weights)
+            for tile in range(len(noise) // WIDTH):
+                store(noise, (tile * WIDTH,), uniform(key.seed, key.tick, start + row, tile))
+            for column in range(count):
+                first = columns.starts[column]
+                end = columns.starts[column + 1]
+                total = off_weights[column]
+                for unit in range(first, end):
+                    total += weights[row, unit]
+                    weights[row, unit] = total
+                # Counting the sums below the threshold takes no branch that could be mispredicted.
+                threshold = noise[column] * total
+                pick = first
+                for unit in range(first, end - np.uint64(1)):
+                    pick += np.uint64(weights[row, unit] < threshold)
+                if off_weights[column] < threshold:
+                    _turn_on(outputs, start + row, pick)
+
+
+@threaded
+def predict(threads: int, layer: Projection, columns: Columns, inputs: Words, probabilities: Floats) -> None:
+    """Write the probability of each unit, as panels."""
+    count = len(columns.off_fields)
+    blocks = _block_count(len(inputs), threads)
+    for block in prange(blocks):
+        start, stop = block_bounds(block, blocks, len(inputs))
+        weights = np.empty((stop - start, len(layer.bias)), np.float32)
+        off_weights = np.zeros(-(-count // WIDTH) * WIDTH, np.float32)
+        lists = empty_lists(stop - start, inputs.shape[1])
+        list_active(inputs, start, lists)
+        _whole_fields(layer, Tempering(layer.bias, 1.0), lists, np.empty((stop - start, WIDTH), np.float32), weights)
+        for row in range(stop - start):
+            _exponentiate(columns, weights, row, off_weights)
+            for column in range(count):
+                scale = 1 / _total(columns, column, weights, row, off_weights)
+                for unit in range(columns.starts[column], columns.starts[column + 1]):
+                    weights[row, unit] *= scale
+            for tile in range(len(layer.panels)):
+                store(probabilities, (tile, (start + row) * WIDTH), load(weights, (row, tile * WIDTH)))
+
+
+@threaded
+def score(
+    threads: int, layer: Projection, columns: Columns, inputs: Words, outputs: Words, result: NDArray[np.float64]
+) -> None:
+    """Add log p(outputs | inputs) to `result`."""
+    count = len(columns.off_fields)
+    blocks = _block_count(len(inputs), threads)
+    for block in prange(blocks):
+        start, stop = block_bounds(block, blocks, len(inputs))
+        fields = np.empty((stop - start, len(layer.bias)), np.float32)
+        off_weights = np.zeros(-(-count // WIDTH) * WIDTH, np.float32)
+        lists = empty_lists(stop - start, inputs.shape[1])
+        list_active(inputs, start, lists)
+        _whole_fields(layer, Tempering(layer.bias, 1.0), lists, np.empty((stop - start, WIDTH), np.float32), fields)
+        for row in range(stop - start):
+            for column in range(count):
+                peak = columns.off_fields[column]
+                for unit in range(columns.starts[column], columns.starts[column + 1]):
+                    peak = max(peak, fields[row, unit])
+                    if outputs[start + row, unit >> np.uint64(5)] >> (unit & np.uint64(WIDTH - 1)) & np.uint64(1):
+                        result[start + row] += fields[row, unit]
+                result[start + row] -= peak
+            _exponentiate(columns, fields, row, off_weights)
+            for column in range(count):
+                result[start + row] -= math.log(_total(columns, column, fields, row, off_weights))
+
+
+@serial
+def encode(values: Floats, columns: Columns, states: Words, key: Key) -> None:
+    """Turn on the unit of each column's code, or that of a binary column with its value as the probability."""
+    noise = np.empty(WIDTH, np.float32)
+    for row in range(len(values)):
+        for column in range(len(columns.off_fields)):
+            if column % WIDTH == 0:
+                store(noise, (0,), uniform(key.seed, key.tick, row, column // WIDTH))
+            first = columns.starts[column]
+            if columns.off_fields[column] == 0:
+                if noise[column % WIDTH] < values[row, column]:
+                    _turn_on(states, row, first)
+            elif 0 <= values[row, column] < columns.starts[column + 1] - first:
+                _turn_on(states, row, first + np.uint64(values[row, column]))
