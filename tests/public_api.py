@@ -6,7 +6,22 @@ import re
 from pathlib import Path
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
-PARTS = ["", ".optim", ".nn", ".training", ".likelihood", ".mcmc", ".linear", ".datasets", ".plots", ".sklearn", ".cli"]
+PARTS = [
+    "",
+    ".optim",
+    ".nn",
+    ".training",
+    ".likelihood",
+    ".tables",
+    ".alignments",
+    ".analysis",
+    ".mcmc",
+    ".linear",
+    ".datasets",
+    ".plots",
+    ".sklearn",
+    ".cli",
+]
 HOOKS = ("extra_repr", "get_extra_state", "profile_hook_step")
 RESULTS = ("Trace",)  # Users do not construct these.
 
@@ -46,6 +61,9 @@ def page():
         lines += ["", f"## {module.__name__}", ""]
         for name in sorted(module.__all__, key=str.lower):
             value = getattr(module, name)
+            if isinstance(value, str):
+                lines.append(f"- **`{name}`**: `{value!r}`")
+                continue
             lines += [
                 f"- **`{name}{'' if name in RESULTS else signature(value)}`**{summary(value)}",
                 *(members(value) if inspect.isclass(value) else []),

@@ -113,3 +113,9 @@ def test_bytes_that_are_no_pixels_get_a_warning(tmp_path):
     np.save(tmp_path / "counts.npy", 16 * np.eye(4, dtype=np.uint8))
     with pytest.warns(UserWarning, match="no larger than 16"):
         datasets.read(tmp_path / "counts.npy")
+
+
+def test_genotypes_are_not_taken_for_pixels(tmp_path):
+    np.save(tmp_path / "genotypes.npy", np.array([[0, 1], [2, 0]], np.uint8))
+    with pytest.raises(ValueError, match="codes or counts and not pixels; model them as categories"):
+        datasets.read(tmp_path / "genotypes.npy")

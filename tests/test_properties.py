@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from enumeration import randomised
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -99,6 +99,7 @@ def test_draws_have_the_shape_and_dtype_of_the_state(event, chains, kernel, dtyp
 @quick
 @given(pixels, st.sampled_from([idx_bytes, npy_bytes]), st.booleans())
 def test_every_form_of_a_file_gives_the_same_pixels(tmp_path, values, encode, is_zipped):
+    assume(not 1 < values.max() < 10)  # These are refused as codes.
     (tmp_path / "images").write_bytes(gzip.compress(encode(values)) if is_zipped else encode(values))
     np.testing.assert_allclose(datasets.read(tmp_path / "images"), values / (255 if values.max() > 1 else 1), rtol=1e-6)
 

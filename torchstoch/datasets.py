@@ -19,6 +19,7 @@ __all__ = ["binarize", "fashion_mnist", "kmnist", "mnist", "read"]
 
 _DOWNLOADS = "~/.cache/torchstoch"
 _DARKEST_WHITE = 64
+_LARGEST_CODE = 9
 _CHUNK_ENTRIES = 2**20
 
 
@@ -61,8 +62,8 @@ def _from_torchvision(name: str, train: bool, root: PathLike, download: bool) ->
 def read(path: PathLike) -> Tensor:
     """The examples in an IDX or .npy file, plain or gzipped, as float32 in the file's shape.
 
-    Unsigned bytes are taken as pixels and divided by 255, unless they are all 0 or 1. Other types must lie in
-    [0, 1] already. A file of more than 2³¹ values is refused.
+    Unsigned bytes are taken as pixels and divided by 255, unless they are all 0 or 1; if none is over 9, as in
+    genotypes, they are refused. Other types must lie in [0, 1] already. A file of more than 2³¹ values is refused.
     """
     array, stored_as = read_array(Path(path))
     if array.ndim < 2 or array.size == 0:
@@ -71,6 +72,11 @@ def read(path: PathLike) -> Tensor:
         )
     examples = torch.from_numpy(np.ascontiguousarray(array))
     if stored_as == np.uint8 and (largest := int(examples.max())) > 1:
+        if largest <= _LARGEST_CODE:
+            raise ValueError(
+                f"{path} holds bytes no larger than {largest}, which are codes or counts and not pixels; "
+                "model them as categories with `torchstoch train`, or save them as floats in [0, 1]"
+            )
         if largest < _DARKEST_WHITE:
             warn(
                 f"{path} holds bytes no larger than {largest}, and as 8-bit pixels they are nearly black; "

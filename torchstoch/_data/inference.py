@@ -1,0 +1,98 @@
+"""Telling the kind of each column of a frame from its cells."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._checks import check_choice
+from .._warn import warn
+from .cells import GAP_WORDS, Cells, Label
+from .frames import is_frame
+from .schema import Column, Schema
+
+KINDS = {"binary": "binary", "categorical": "categorical", "real": "gaussian", "gaussian": "gaussian"}
+_MOST_NUMERIC_CATEGORIES = 20
+_MOST_INFERRED_CATEGORIES = 1000
+_MOST_UNITS = 1_000_000
+_MOST_DECIMALS = 6
+_ID_NAME = re.compile(r"(^|[\W_])(id|ID|Id|index)$|[a-z](Id|ID)$|^Unnamed")
+
+
+def infer_schema(frame: Any, kinds: Mapping[Any, str], drop: Iterable[Any], name: str) -> Schema:
+    if not is_frame(frame):
+        raise ValueError(f"{name} must be a pandas.DataFrame, got {type(frame).__name__}")
+    headers = frame.columns.tolist()
+    if frame.columns.has_duplicates:
+        repeated = headers[int(frame.columns.duplicated().argmax())]
+        raise ValueError(f"{name} has several columns named {repeated!r}; give each its own name")
+    kinds = {str(header): kind for header, kind in kinds.items()}
+    dropped = {drop} if isinstance(drop, str) else set(map(str, drop))
+    if unknown := sorted((kinds.keys() | dropped) - set(map(str, headers))):
+        raise ValueError(f"{name} has no column {unknown[0]!r}; its first ones are {headers[:8]}")
+    if len(frame) == 0 or len(dropped) == len(headers):
+        raise ValueError(f"{name} has no {'columns left' if len(frame) else 'rows'}")
+    columns = []
+    for header, series in frame.items():
+        if type(header) not in (str, int, float, bool):
+            raise ValueError(f"{name} has a column named {header!r}; name the columns with text or numbers")
+        if str(header) not in dropped:
+            columns.append(_column(header, Cells(series, f"column {header!r} of {name}"), kinds.get(str(header))))
+    if (units := sum(max(len(column.labels), 1) for column in columns)) > _MOST_UNITS:
+        raise ValueError(f"{name} needs {units:,} visible units, over the limit of {_MOST_UNITS:,}; drop some columns")
+    return Schema(tuple(columns))
+
+
+def _column(header: Label, cells: Cells, given_kind: str | None) -> Column:
+    labels = cells.sorted_labels()
+    if not labels:
+        raise ValueError(f"{cells.name} is empty; drop it")
+    if given_kind is not None:
+        check_choice(f"the kind of {cells.name}", given_kind, tuple(KINDS))
+    kind = _infer_kind(header, cells, labels) if given_kind is None else KINDS[given_kind]
+    if kind == "gaussian":
+        numbers = cells.numbers()
+        numbers = numbers[~np.isnan(numbers)]
+        fits = (decimals for decimals in range(_MOST_DECIMALS + 1) if (numbers.round(decimals) == numbers).all())
+        return Column(header, kind, decimals=next(fits, None), is_nonnegative=bool(numbers.min() >= 0))
+    if kind == "binary" and labels in ([0], [1]):
+        labels = [False, True] if isinstance(labels[0], bool) else [0, 1]
+    if kind == "binary" and len(labels) != 2:
+        raise ValueError(f"{cells.name} has {len(labels)} different values, so it is not binary; make it categorical")
+    suspects = [label for label in labels if str(label).lower() in GAP_WORDS - {"none", "-"}]
+    if suspects and given_kind is None:
+        warn(f"{cells.name} has {suspects[0]!r}, which is read as a category; if it marks a gap, empty those cells")
+    return Column(header, kind, tuple(labels))
+
+
+def _infer_kind(header: Label, cells: Cells, labels: list[Label]) -> str:
+    if len(labels) == 2 or labels in ([0], [1]):
+        return "binary"
+    present = np.array([label is not None for label in cells.labels(cells.is_numeric)], float)
+    known = int(np.nansum(cells.spread(present)))
+    if cells.is_numeric:
+        numbers: list[Any] = labels
+        is_whole = all(isinstance(label, int) for label in labels)
+        if len(labels) == 1 or len(labels) <= min(_MOST_NUMERIC_CATEGORIES, known / (2 if is_whole else 10)):
+            return "categorical"
+        counts_rows = len(labels) == known > _MOST_NUMERIC_CATEGORIES and numbers[-1] - numbers[0] < 2 * known
+        if is_whole and (counts_rows or _ID_NAME.search(str(header))):
+            raise _ids_error(cells, len(labels), known, "real or categorical")
+        return "gaussian"
+    if len(labels) > _MOST_NUMERIC_CATEGORIES and (len(cells.words) < len(labels) / 2 or _has_decimal_commas(cells)):
+        cells.numbers()  # It is a column of numbers with a flaw, and this names the place.
+    if len(labels) > min(_MOST_INFERRED_CATEGORIES, max(_MOST_NUMERIC_CATEGORIES, known / 2)):
+        raise _ids_error(cells, len(labels), known, "categorical")
+    return "categorical"
+
+
+def _has_decimal_commas(cells: Cells) -> bool:
+    return all(re.fullmatch(r"[+-]?[\d.]+,[\d,.]+", str(cells.distinct[position])) for position in cells.words)
+
+
+def _ids_error(cells: Cells, distinct: int, known: int, kinds: str) -> ValueError:
+    return ValueError(
+        f"{cells.name} has {distinct:,} different values in {known:,} rows, as ids or free text have; "
+        f"drop it (--drop), or if it is data set its kind to {kinds}"
+    )
