@@ -168,16 +168,16 @@ def test_one_bad_value_among_many_rows_is_found(form, method, bad):
 
 
 @pytest.mark.parametrize(("scale", "shift", "message"), [(1e3, 0, "very different sizes"), (1, 25, "mean dwarfs")])
-def test_unscaled_features_get_a_warning(data, scale, shift, message):
+def test_sgd_in_the_units_of_unscaled_features_gets_a_warning(data, scale, shift, message):
     data[0][:, 2] = data[0][:, 2] * scale + shift
     with pytest.warns(UserWarning, match=f"{message}.*scale the columns"):
-        linear.svm(data[0], data[1]["two"])
+        linear.svm(data[0], data[1]["two"], method=linear.SGD(batch_size=4), epochs=1)
 
 
 def test_divergence_and_an_unmet_tolerance_are_reported(data):
     with pytest.raises(FloatingPointError, match=r"diverged.*lower lr=5"):
         linear.least_squares(data[0], data[1]["real"], method=linear.SGD(5, power=0))
-    with pytest.warns(UserWarning, match="still changing by more than tol=1e-12 after 3 epochs"):
+    with pytest.warns(UserWarning, match="stopped short of tol=1e-12 after 3 epochs"):
         linear.logistic(data[0], data[1]["two"], tol=1e-12, epochs=3)
 
 
@@ -198,7 +198,7 @@ TABLE, LABELS = np.eye(4), [0, 1, 0, 1]
         (lambda: linear.svm(TABLE, LABELS, method="saga"), "needs a smooth loss"),
         (lambda: linear.svm(TABLE, LABELS, method="newton"), "method must be one of"),
         (lambda: linear.svm(TABLE, LABELS, sample_weight=[1, -1, 1, 1]), "sample_weight must be"),
-        (lambda: linear.svm(scipy.sparse.csr_array(([1.0], [9], [0, 1, 1, 1, 1]), (4, 4)), LABELS), "damaged sparse"),
+        (lambda: linear.svm(scipy.sparse.csr_array(([1.0], [9], [0, 1, 1, 1, 1]), (4, 4)), LABELS), "corrupt sparse"),
         (lambda: linear.svm(TABLE, LABELS).predict(TABLE[:, :3]), "X has 3 columns"),
         (lambda: linear.SGD(lr=0), "lr .* got 0"),
         (lambda: linear.low_rank(([0, 1], [0], [1.0, 2.0])), "of one length"),

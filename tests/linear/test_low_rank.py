@@ -1,3 +1,5 @@
+import numpy as np
+import pandas
 import pytest
 import scipy.sparse
 import torch
@@ -52,6 +54,121 @@ def test_the_objective_is_the_documented_one(matrix, batched, monkeypatch):
     assert solution.objective == pytest.approx(total.item() / (2 * len(values)), rel=1e-10)
 
 
-def test_divergence_names_the_step(matrix):
-    with pytest.raises(FloatingPointError, match="lower lr=5"):
-        linear.low_rank(matrix[1], lr=5)
+def ratings(noise=0.3):
+    """Users, items and the scores of a model of rank 2 with biases."""
+    rng = np.random.default_rng(0)
+    users, items = rng.integers(200, size=12_000), rng.integers(100, size=12_000)
+    products = (rng.normal(size=(200, 2))[users] * rng.normal(size=(100, 2))[items]).sum(1)
+    return (
+        users,
+        items,
+        products + rng.normal(size=200)[users] + rng.normal(size=100)[items] + rng.normal(0, noise, 12_000),
+    )
+
+
+def held_out_errors(users, items, values, **options):
+    solution = linear.low_rank((users[1000:], items[1000:], values[1000:]), seed=0, **options)
+    return np.abs(solution.predict((users[:1000], items[:1000])) - values[:1000])
+
+
+@pytest.fixture(params=["compiled", "batched"])
+def _each_loop(request, monkeypatch):
+    if request.param == "batched":
+        monkeypatch.setattr(_low_rank, "_compiled", _low_rank._in_batches)
+
+
+@pytest.mark.usefixtures("_each_loop")
+def test_one_wild_value_is_reported_and_spares_the_other_rows_and_columns():
+    users, items, scores = ratings()
+    values = 50 + scores
+    values[-1] = 9999
+    with pytest.warns(UserWarning, match="outliers, such as 9999"):
+        errors = held_out_errors(users, items, values)
+    is_apart = (users[:1000] != users[-1]) & (items[:1000] != items[-1])
+    assert np.sqrt(np.square(errors[is_apart]).mean()) < 2 * 0.3
+
+
+@pytest.mark.usefixtures("_each_loop")
+@pytest.mark.filterwarnings("ignore:observed has outliers")
+def test_skewed_counts_are_fitted():
+    users, items, scores = ratings()
+    counts = np.random.default_rng(0).poisson(np.exp(scores))
+    assert held_out_errors(users, items, counts).mean() < 0.7 * np.abs(counts[:1000] - counts[1000:].mean()).mean()
+
+
+@pytest.mark.usefixtures("_each_loop")
+def test_a_step_that_is_far_too_long_is_cut_short():
+    assert held_out_errors(*ratings(), lr=5).mean() < 2 * 0.3
+
+
+@pytest.fixture(scope="module")
+def frame():
+    users, items, values = ratings()
+    return pandas.DataFrame({"user": [f"u{user}" for user in users], "item": 10**15 - 7 * items, "rating": values})
+
+
+@pytest.fixture(scope="module")
+def fitted(frame):
+    return linear.low_rank(frame[1000:], rank=4, seed=0)
+
+
+def test_a_frame_of_ratings_has_any_ids(frame, fitted):
+    held = frame[:1000]
+    predictions = fitted.predict(held[["rating", "item", "user"]])
+    assert np.sqrt(np.square(predictions - held.rating).mean()) < 1.5 * 0.3
+    np.testing.assert_array_equal(fitted.model(held.user, held.item).detach(), predictions)
+    kept = frame[1000:]
+    for form in (kept.astype({"user": "category", "item": "Int64"}), [kept.user.tolist(), kept.item, kept.rating]):
+        np.testing.assert_array_equal(linear.low_rank(form, rank=4, seed=0).predict(held), predictions)
+    start = linear.low_rank(kept, rank=4, epochs=5, seed=0)
+    longer = linear.low_rank(kept[["item", "rating", "user"]], rank=4, epochs=15, resume=start)
+    np.testing.assert_array_equal(longer.predict(held), predictions)
+
+
+def test_a_list_and_a_frame_of_whole_numbers_are_triples():
+    users, items, values = ratings()
+    for form in ([users, items, values], pandas.DataFrame(np.column_stack([users, items, values]))):
+        assert linear.low_rank(form, epochs=1).model.row_factors.shape == (200, 16)
+
+
+def test_a_frame_with_gaps_is_a_matrix():
+    table = pandas.DataFrame({"a": [1, 2, None, 5], "b": [1, 3, 3, 4], "c": [2, None, 3, 5]})
+    assert linear.low_rank(table, epochs=1).model.column_ids.tolist() == [0, 1, 2]
+
+
+def test_what_could_be_ratings_or_a_matrix_is_not_guessed(frame):
+    with pytest.raises(ValueError, match="select the three of user, item and rating"):
+        linear.low_rank(frame.assign(time=0))
+    with pytest.warns(UserWarning, match="read as a matrix with no gaps"):
+        linear.low_rank(np.column_stack(ratings()), epochs=1)
+
+
+def test_unseen_ids_are_predicted_from_the_biases(fitted):
+    model = fitted.model
+    user, item = model.row_ids[3], model.column_ids[7]
+    expected = model.mean + torch.stack([model.column_bias[7], model.row_bias[3], 0 * model.mean])
+    torch.testing.assert_close(model(["new", user, None], [item, 5, 5]), expected)
+    model = linear.low_rank(ratings(), epochs=1).model
+    torch.testing.assert_close(model([-1, 200], [7]), (model.mean + model.column_bias[7]).expand(2))
+
+
+def test_a_users_top_items(frame, fitted):
+    rated = frame.item[frame.user == "u5"]
+    others = np.setdiff1d(frame.item, rated)
+    scores = fitted.model("u5", others).detach().numpy()
+    items, entries = fitted.model.top("u5", 5, exclude=rated)
+    np.testing.assert_array_equal(items, others[np.argsort(-scores)[:5]])
+    np.testing.assert_allclose(entries, np.sort(scores)[::-1][:5])
+    assert len(fitted.model.top("u5", 1000, exclude=set(rated))[0]) == len(others)
+    assert fitted.model.top("new", 1)[0] == fitted.model.column_ids[fitted.model.column_bias.argmax()]
+
+
+def test_bad_ids_are_named(frame, fitted):
+    with pytest.raises(ValueError, match=r"columns has ids such as '7'.*convert"):
+        fitted.model(["u1"], ["7"])
+    with pytest.raises(ValueError, match="missing id, first in entry 2"):
+        linear.low_rank(frame.assign(user=frame.user.mask(frame.index == 2)))
+    with pytest.raises(ValueError, match="ids that the model in resume lacks"):
+        linear.low_rank(frame.assign(user="new"), rank=4, resume=fitted)
+    with pytest.raises(ValueError, match="whole numbers from 0, or -1"):
+        linear.LowRank(3, 3, 1)([-2], [0])

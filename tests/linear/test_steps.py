@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from torchstoch import linear, optim
+from torchstoch._kernels.linear.arguments import Factors, FactorSettings
 from torchstoch._kernels.linear.factors import SIDE, descend_blocks, sort_into_blocks
 from torchstoch._seeds import derive_seed
 
@@ -98,7 +99,8 @@ def test_variance_reduction(case, data, form):
 
 def test_low_rank_steps():
     rows, columns, values = np.arange(300) % 37, np.arange(300) * 7 % 20, np.random.default_rng(0).normal(size=300)
-    starts, pairs, ordered = sort_into_blocks(rows, columns, values, 0)
+    entries = sort_into_blocks(rows, columns, values, 0)
+    starts, pairs, ordered = entries
     assert sorted(zip(*pairs.T, ordered, strict=True)) == sorted(zip(rows, columns, values, strict=True))
     model = linear.LowRank(37, 20, 3, dtype=torch.float64)
     for parameter in model.parameters():
@@ -109,7 +111,7 @@ def test_low_rank_steps():
     )
     for shift in range(SIDE):
         blocks = np.arange(SIDE) * SIDE + np.roll(np.arange(SIDE), shift)
-        descend_blocks(starts, pairs, ordered, blocks, *state, np.array([0.05, 1 - 0.05 * L2, 0.05]), np.zeros(SIDE**2))
+        descend_blocks(entries, blocks, Factors(*state), FactorSettings(0.05, L2, 1.0, np.inf), np.zeros(SIDE**2))
         for at in np.concatenate([np.arange(starts[block], starts[block + 1]) for block in blocks]):
             row, column = map(int, pairs[at])
             used = sum(

@@ -24,7 +24,7 @@ def test_a_result_worse_than_the_start_is_reported(problem):
 def test_one_small_column_among_large_ones_is_reported(problem):
     table, values = problem
     with pytest.warns(UserWarning, match="very different sizes"):
-        linear.svm(table * [1, *[1000] * 5], values > 0, seed=0)
+        linear.svm(table * [1, *[1000] * 5], values > 0, method=linear.SGD(power=0.5), epochs=1, seed=0)
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
@@ -45,8 +45,25 @@ def test_a_solution_that_a_callback_kept_resumes_from_its_own_epoch(problem):
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_a_sparse_table_with_too_few_row_starts_is_refused():
     table = torch.sparse_csr_tensor([0, 1, 2], [0, 1], [1.0, 1.0], (9, 2), check_invariants=False)
-    with pytest.raises(ValueError, match="damaged sparse matrix"):
+    with pytest.raises(ValueError, match="corrupt sparse matrix"):
         linear.least_squares(table, torch.zeros(9))
+
+
+def test_a_corrupt_matrix_is_refused_before_scipy_converts_it():
+    table = scipy.sparse.csc_array(np.eye(4))
+    table.indices[1] = 10**9
+    with pytest.raises(ValueError, match="corrupt sparse matrix"):
+        linear.least_squares(table, np.zeros(4))
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "sgd", "epochs": 2}])
+def test_entries_that_a_sparse_row_holds_twice_add_up(problem, options):
+    table, values = problem
+    halves = (np.tile(table, 2).ravel() / 2, np.tile(np.arange(6), 4000), np.arange(0, 24_001, 12))
+    twice, once = (
+        linear.least_squares(scipy.sparse.csr_array(each), values, seed=0, **options) for each in (halves, table)
+    )
+    assert torch.equal(twice.model.weight, once.model.weight)
 
 
 def test_saga_does_not_resume_on_reordered_rows(problem):

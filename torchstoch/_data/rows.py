@@ -268,7 +268,8 @@ def as_table(data: Any, name: str) -> Tensor:
         return _read_dataset(data, name)
     if hasattr(data, "tocoo"):  # SciPy's sparse arrays, without importing SciPy.
         indices, values = scipy_entries(data, name)
-        return torch.sparse_coo_tensor(indices, as_tensor(values, name), data.shape, check_invariants=False)
+        values = as_tensor(values, name)
+        return torch.sparse_coo_tensor(indices, values, data.shape, device=values.device, check_invariants=False)
     return as_tensor(data, name).detach()
 
 

@@ -1,167 +1,170 @@
-"""Fitting a linear model to a table or to a stream."""
+"""What the fits of a linear model share: the state that they resume from, their solvers, and their solutions."""
 
 import copy
 import math
 import zlib
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
 from typing import Any
 
-import numpy as np
+from torch import Tensor
 
 from .._seeds import derive_seed
 from .._warn import warn
-from ._epochs import Epochs
 from ._methods import SAGA, SGD, SVRG
+from ._modules import as_module
 from ._problem import Problem
-from ._solution import Solution, as_module
-from ._solvers import Solver
-from ._step_sizes import make_solver, sample_of, warn_if_unscaled
+from ._scaled_solvers import ScaledCorrection, ScaledSgd
+from ._solution import Record, Solution
+from ._solvers import CorrectedSolver, LazySolver, SgdSolver, Solver
+from ._step_sizes import complete_schedule
 
-_PILOT_ROWS = 500
-_STREAM_GROWTH = 0.1  # A record of a stream covers this share of the batches so far, so its history stays short.
+_LAZY_COPIES = 8  # About as many sets of coefficients are held at once,
+_SCALED_COPIES = 32  # or where the columns are measured.
+_MOST_GROWTH = 1e6  # A regression whose objective is this many times the first has diverged.
+
+Stochastic = SGD | SAGA | SVRG
 
 
 @dataclass
 class Progress:
-    """What a solution keeps so that a later call can go on from it."""
+    """What a solution keeps so that a later call can go on from it. Pickles hold it, so new fields need defaults.
 
-    solver: Solver
+    Attributes:
+        solver: None if Newton's method found the model, which is then all there is to go on from.
+        identity: What a later call must repeat.
+        first_loss: The objective of the model that knows nothing.
+        batches: How many a stream has had.
+        mean_weight: What a stream's sample weights are divided by.
+        rows: How many examples the model rests on.
+        stream: The rows that a stream holds on to.
+    """
+
+    solver: Solver | None
     identity: dict[str, Any]
     seed: int
     first_loss: float
     batches: int = 0
     mean_weight: float = 1.0
+    rows: int = 0
+    stream: Any = None
 
 
-def _shape(problem: Problem) -> tuple[int, int]:
-    return problem.outputs, problem.design.columns
-
-
-def _checksum(problem: Problem) -> str:
-    """Tells rows apart by their targets, weights and lengths, which takes one quick pass."""
-    lengths = problem.all_squared_lengths
-    parts = (each.float().numpy(force=True).data for each in (problem.targets, problem.shares, lengths))
-    return "-".join(f"{zlib.crc32(part):08x}" for part in parts)
-
-
-def _begin(problem: Problem, method: SGD | SAGA | SVRG, seed: int, resume: Solution | None) -> Progress:
-    design = problem.design
-    identity: dict[str, Any] = {
-        "loss": problem.loss,
-        "l2": problem.l2,
-        "bias": problem.bias,
-        "method": method,
-        "device": design.device,
-    }
-    identity |= {"shape": _shape(problem), "rows": None if isinstance(method, SGD) else design.rows}
+def identity_of(problem: Problem, method: Stochastic | None) -> dict[str, Any]:
+    """Return what the objective depends on and, given a `method`, what its state does."""
+    identity: dict[str, Any] = {"loss": problem.loss, "l2": problem.l2, "bias": problem.bias, "shape": problem.shape}
+    if method is not None:
+        identity["method"] = method
+        identity["device"] = problem.design.home
+        identity["rows"] = None if isinstance(method, SGD) else problem.design.rows
     if isinstance(method, SAGA):  # Its table and their mean belong to these rows, in this order.
-        identity["checksum of the rows"] = _checksum(problem)
-    if resume is not None:
-        return resumed(resume, identity)
-    sample = sample_of(problem, derive_seed(seed, "sample"))
-    solver = make_solver(problem, method, derive_seed(seed, "sample"))
-    warn_if_unscaled(problem, sample)
-    return Progress(solver, identity, seed, problem.objective(*solver.answer(), sample))
+        parts = (problem.targets, problem.sample_weight, problem.squared_lengths)
+        checksums = (zlib.crc32(part.float().numpy(force=True).data) for part in parts)
+        identity["checksum of the rows"] = "-".join(f"{checksum:08x}" for checksum in checksums)
+    return identity
 
 
-def resumed(resume: Solution, identity: dict[str, Any]) -> Any:
-    if not isinstance(resume, Solution) or resume._state is None:
-        raise ValueError(f"resume must be the Solution of an earlier call with the same method, got {resume!r}")
+def check_resumable(resume: Any) -> None:
+    if not isinstance(resume, Solution):
+        raise ValueError(f"resume must be the Solution of an earlier call, got {resume!r}")
+
+
+def check_identity(resume: Solution, identity: dict[str, Any]) -> None:
     for name, ours in identity.items():
-        if (theirs := resume._state.identity.get(name)) != ours:
+        theirs = resume._state.identity.get(name)
+        if theirs != ours:
             raise ValueError(
                 f"resume is from another problem: its {name} is {theirs}, not {ours}; repeat its arguments"
             )
-    return copy.deepcopy(resume._state)
 
 
-def _checked(value: float, problem: Problem, progress: Progress, may_be_large: bool = False) -> float:
-    """Early steps of Pegasos are huge and harmless, so only a fit's result must beat the zero model by any margin."""
-    if math.isfinite(value) and (
-        may_be_large or value <= 1e6 * progress.first_loss + 1e-9 or problem.classes is not None
-    ):
-        return value
-    problem.design.check_finite()
-    raise FloatingPointError(
-        f"the fit diverged, to a loss of {value:.3g}; lower lr={progress.solver.lr:.3g}, or scale X"
-    )
+def has_solver(resume: Solution | None) -> bool:
+    return resume is not None and getattr(resume._state, "solver", None) is not None
 
 
-def _solution(problem: Problem, progress: Progress, history: list[Any], mean_loss: float | None = None) -> Solution:
-    weights, biases = progress.solver.answer()
-    objective = problem.objective(weights, biases) if mean_loss is None else mean_loss + problem.penalty(weights)
-    model = as_module(weights, biases if problem.bias else None, problem.design.dtype)
-    return Solution(model, _checked(objective, problem, progress), history, problem.classes, progress)
+def history_of(resume: Solution | None) -> list[Record]:
+    return [] if resume is None else copy.deepcopy(resume.history)
 
 
-def _warn_if_worse(solution: Solution, problem: Problem, progress: Progress) -> Solution:
-    """`first_loss` is of a sample, so the verdict is too."""
+def starting_point(problem: Problem, resume: Solution | None) -> Tensor:
+    """Return the coefficients of the model in `resume`, or those of a new fit."""
+    start = problem.start()
+    if resume is None:
+        return start
+    if resume._state is not None:
+        check_identity(resume, identity_of(problem, None))
+    weight = getattr(resume.model, "weight", None)
+    if weight is None or weight.shape != problem.shape:
+        raise ValueError(f"resume is from another problem: {resume.model} does not have the shape {problem.shape}")
+    start[:, :-1] = weight.detach()
+    if problem.bias and resume.model.bias is not None:
+        start[:, -1] = resume.model.bias.detach()
+    return start
+
+
+def steps_on_cpu(method: Stochastic) -> bool:
+    """One example a step cannot keep a GPU busy, and batches in its place would get less far in an epoch."""
+    return method.batch_size is None
+
+
+def _scales_its_columns(method: Stochastic) -> bool:
+    return method == SGD(eta=method.eta) if isinstance(method, SGD) else method.lr is None
+
+
+def begin(problem: Problem, method: Stochastic, seed: int, resume: Solution | None) -> Progress:
+    """Return a copy of the state of `resume`, or if it has no solver, a new one that starts from its model."""
+    problem.check_memory(_LAZY_COPIES if method.lr is not None else _SCALED_COPIES, scores=not isinstance(method, SGD))
+    identity = identity_of(problem, method)
+    if resume is not None and has_solver(resume):
+        check_identity(resume, identity)
+        return copy.deepcopy(resume._state)
+    start = starting_point(problem, resume)
+    if resume is None and problem.bias and problem.classes is None and not _scales_its_columns(method):
+        start[:, -1] = problem.targets.mean(0)  # The documented start of the steps that match those of `optim`.
+    rows = 0 if resume is None else getattr(resume._state, "rows", 0)
+    solver = make_solver(problem, method, start, rows, derive_seed(seed, "sample"))
+    return Progress(solver, identity, seed, problem.first_objective(), rows=rows)
+
+
+def make_solver(problem: Problem, method: Stochastic, start: Tensor, rows: int, seed: int) -> Solver:
+    """`start` rests on so many `rows`."""
+    if not isinstance(method, SGD):
+        if _scales_its_columns(method):
+            return ScaledCorrection(problem, method, start, seed)
+        return CorrectedSolver(problem, method, 1.0, start)
+    if _scales_its_columns(method):
+        return ScaledSgd(problem, method.eta, start, rows, seed)
+    method, bias_rate = (method, 1.0) if method.lr is not None else complete_schedule(problem, method, seed)
+    return SgdSolver(problem, method, bias_rate, start)
+
+
+def _remedy(progress: Progress) -> str:
+    if isinstance(progress.solver, LazySolver):
+        return f"lower lr={progress.solver.lr:.3g}, or use method='auto'"
+    return "pass X as float64, or use method='auto' without epochs"
+
+
+def check_loss(value: float, problem: Problem, progress: Progress) -> float:
+    """Return `value` if it is finite. Early steps of Pegasos are huge and harmless, so that is all that is asked."""
+    if not math.isfinite(value):
+        problem.design.check_finite()
+        raise FloatingPointError(f"the fit diverged, to a loss of {value:.3g}; {_remedy(progress)}")
+    return value
+
+
+def make_solution(problem: Problem, coefficients: Tensor, history: list[Record], progress: Progress) -> Solution:
+    """Round the coefficients to the type of the table, and measure the model that this gives on `problem`."""
+    design = problem.design
+    rounded = coefficients.to(design.dtype)
+    objective = check_loss(problem.objective(rounded.double()), problem, progress)
+    if problem.classes is None and objective > _MOST_GROWTH * progress.first_loss + 1e-9:
+        raise FloatingPointError(f"the fit diverged, to a loss of {objective:.3g}; {_remedy(progress)}")
+    model = as_module(rounded.to(design.home), problem.bias)
+    return Solution(model, objective, history, problem.classes, progress, columns=design.names)
+
+
+def warn_if_worse(solution: Solution, progress: Progress) -> None:
     if solution.objective > 2 * progress.first_loss + 1e-9:
-        sample = sample_of(problem, derive_seed(progress.seed, "sample"))
-        if (reached := problem.objective(*progress.solver.answer(), sample)) > 2 * progress.first_loss + 1e-9:
-            warn(
-                f"the fit ended at an objective of about {reached:.3g}, worse than the {progress.first_loss:.3g} "
-                f"that it began at; lower lr={progress.solver.lr:.3g}, or run more epochs"
-            )
-    return solution
-
-
-def fit_table(
-    problem: Problem, method: SGD | SAGA | SVRG, epochs: Epochs, seed: int, resume: Solution | None
-) -> Solution:
-    progress = _begin(problem, method, seed, resume)
-    history = [] if resume is None else copy.deepcopy(resume.history)
-
-    def epoch(number: int) -> float:
-        progress.solver.begin_epoch(problem)
-        total = progress.solver.visit(problem, problem.design.shuffle(derive_seed(progress.seed, "order", number)))
-        return _checked(total / problem.design.rows, problem, progress, may_be_large=True)
-
-    return _warn_if_worse(epochs.run(history, epoch, lambda: _solution(problem, progress, history)), problem, progress)
-
-
-def fit_stream(
-    batches: Iterator[Any],
-    build: Callable[..., Problem],
-    method: SGD,
-    epochs: Epochs,
-    seed: int,
-    resume: Solution | None,
-) -> Solution:
-    """`build` makes a problem from a batch and the classes so far."""
-    waiting: list[Problem] = []
-    classes = None if resume is None else resume.classes
-    rows = 0
-    for batch in batches:
-        waiting.append(build(batch, classes))
-        classes = waiting[0].classes
-        rows = rows + waiting[-1].design.rows
-        if rows >= _PILOT_ROWS or resume is not None or _shape(waiting[-1]) != _shape(waiting[0]):
-            break
-    if not waiting:
-        raise ValueError("X is a stream with no batches")
-    pilot = Problem.joined([each for each in waiting if _shape(each) == _shape(waiting[0])])
-    mean_weight = pilot.mean_weight() if resume is None else getattr(resume._state, "mean_weight", 1.0)
-    problem = pilot.normalised(mean_weight)
-    progress = _begin(problem, method, seed, resume)
-    history = [] if resume is None else copy.deepcopy(resume.history)
-    progress.mean_weight = mean_weight
-    problems = (each.normalised(mean_weight) for each in chain(waiting, (build(batch, classes) for batch in batches)))
-
-    def epoch(_: int) -> float | None:
-        total = 0.0
-        rows = 0
-        for batch in islice(problems, 1 + int(_STREAM_GROWTH * progress.batches)):
-            if (shape := _shape(batch)) != progress.identity["shape"]:
-                raise ValueError(f"batch {progress.batches} has {shape} outputs and columns, unlike the first")
-            progress.batches = progress.batches + 1
-            rows = rows + batch.design.rows
-            total += _checked(
-                progress.solver.visit(batch, np.arange(batch.design.rows)), batch, progress, may_be_large=True
-            )
-        return total / rows if rows else None
-
-    solution = epochs.run(history, epoch, lambda: _solution(problem, progress, history, history[-1]["loss"]))
-    return solution if resume is not None else _warn_if_worse(solution, problem, progress)
+        warn(
+            f"the fit ended at an objective of {solution.objective:.3g}, worse than the {progress.first_loss:.3g} "
+            f"that it began at; {_remedy(progress)}"
+        )

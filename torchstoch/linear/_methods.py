@@ -11,11 +11,16 @@ from .._checks import check_count, check_number
 class SGD:
     """The steps of `optim.DecayingSGD`, lr / (k + offset) ** power, under one of the averages of `optim`.
 
-    Pegasos is `SGD(lr=1 / l2, power=1)`, which `SGD.pegasos` makes. Without `lr`, the first step is searched for
-    on a sample, and `power` and `offset` are chosen to suit it.
+    Pegasos is `SGD(lr=1 / l2, power=1)`, which `SGD.pegasos` makes. With no setting but `eta`, it is
+    `method="sgd"`, which takes proximal steps on centered and scaled columns. With any other, it steps in the units
+    of the data, as `optim` does.
 
     Args:
-        batch_size: By default 1 on a CPU, and 256 on a GPU.
+        lr: Without it, the first step is searched for on a sample, and `power` and `offset` are chosen to suit it.
+        power: By default 1/2.
+        offset: By default 0.
+        batch_size: Examples a step. By default one, on the CPU even for data on a GPU.
+        start: The step after which the average begins.
         eta: With `start`, as in `PolyakAveraging`. None keeps the last iterate.
         decay: In their place, as in `ExponentialAveraging`.
         weight: In their place, as in `WeightedAveraging`; it is given a NumPy array of step counts.
@@ -33,8 +38,7 @@ class SGD:
     project: bool = False
 
     def __post_init__(self) -> None:
-        limits = {"power": {"at_least": 0}, "offset": {"above": -1}, "eta": {"at_least": 1}}
-        _check(self, **limits, decay={"above": 0, "below": 1})
+        _check(self, power={"at_least": 0}, offset={"above": -1}, eta={"at_least": 1}, decay={"above": 0, "below": 1})
         check_count("start", self.start, 0)
         if self.weight is not None and (self.decay is not None or not callable(self.weight)):
             raise ValueError(
@@ -57,11 +61,16 @@ class _ConstantStep:
 
 
 class SAGA(_ConstantStep):
-    """`optim.SAGA` for a smooth loss. Its table is one number for each example and output."""
+    """`optim.SAGA` for a smooth loss. Its table is one number for each example and output.
+
+    Args:
+        lr: The constant step, in the units of the data. Without it, the columns are centered and scaled.
+        batch_size: As for `SGD`.
+    """
 
 
 class SVRG(_ConstantStep):
-    """`optim.SVRG` for a smooth loss, with a snapshot at the start of each epoch."""
+    """`optim.SVRG` for a smooth loss, with a snapshot at the start of each epoch. Its arguments are those of `SAGA`."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,9 @@ class AllReduce:
 
     Under `torchrun`, each process passes its own shard and all get one model; it also runs in a single process.
     An epoch is an iteration of L-BFGS.
+
+    Args:
+        warm_start: Make the AdaGrad pass. Without it, L-BFGS starts from zero.
     """
 
     warm_start: bool = True

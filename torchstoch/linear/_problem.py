@@ -1,5 +1,10 @@
-"""An objective: checked data and targets, a loss and a penalty."""
+"""An objective: checked data and targets, a loss and a penalty.
 
+Throughout the package, *coefficients* are a float64 tensor of shape (outputs, columns + 1): the weights, then the bias.
+"""
+
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,190 +14,246 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._checks import device_memory
 from .._data.rows import as_tensor
-from .._kernels.linear.losses import SQUARED, differentiate
-from ._design import Design, Order
+from .._kernels.linear.arguments import Indices, Loss
+from .._kernels.linear.losses import HINGE, SQUARED, differentiate
+from .._processes import ProcessGroup
+from ._design import Design
+from ._labels import class_factors, find_classes, number_labels
 
-_MOST_PARTIAL_ENTRIES = 2**22
+_MOST_PARTIAL_ENTRIES = 2**21
+_MOST_RARE_CLASSES = 5000
+_NEGLIGIBLE = 1e-7
+
+
+def block_count(sums: int, entries: int) -> int:
+    """Return into how many blocks a pass over `entries` is cut, if each block has this many `sums` of its own."""
+    return max(2, min(16, _MOST_PARTIAL_ENTRIES // sums, entries // (16 * sums)) // 2 * 2)
 
 
 @dataclass
 class Problem:
-    """The mean of `shares` × the loss, plus (l2 / 2) ‖weights‖². `shares` is empty if all are 1.
+    """The mean of `sample_weight` × the loss, plus (l2 / 2) ‖weights‖².
 
-    `targets` has a row for each example: its values, or the number of its class in `classes`.
+    Attributes:
+        targets: Each example's values, or the number of its class in `classes`, of shape (rows, outputs or 1).
+        sample_weight: Of shape (rows,), or empty if all are 1. `normalised` brings their mean to 1.
+        loss: `SQUARED`, `HINGE` or `LOGISTIC`.
+        bias: Whether the model has one.
     """
 
     design: Design
     targets: Tensor
-    shares: Tensor
+    sample_weight: Tensor
     classes: NDArray[Any] | None
     loss: int
     l2: float
     bias: bool
 
     @classmethod
-    def build(cls, X: Any, y: Any, sample_weight: Any, classes: Any, loss: int, l2: float, bias: bool) -> "Problem":
-        """Its `shares` are the weights as given; see `normalised`."""
-        design = Design(X)
+    def build(
+        cls, design: Design, y: Any, sample_weight: Any, *, classes: Any, loss: int, l2: float, bias: bool
+    ) -> "Problem":
+        """Check a user's targets and weights. Without `classes`, a classifier has those in `y`."""
         if y is None:
             raise ValueError("y is missing; pass the targets, or as X an iterator of (X, y) batches")
         if loss == SQUARED:
             targets = as_tensor(y, "y").detach()
         else:
             classes = find_classes(y) if classes is None else classes
-            targets = _number_labels(_labels(y), classes)
+            targets = number_labels(y, classes)
         if targets.ndim not in (1, 2) or len(targets) != design.rows or not targets.numel():
             raise ValueError(f"y has shape {tuple(targets.shape)}, but X has {design.rows} rows; give one target a row")
-        targets = targets.reshape(design.rows, -1).to(design.device, torch.float64).contiguous()
+        targets = targets.reshape(design.rows, -1).to(design.device).double().contiguous()
         if not targets.isfinite().all():
             raise ValueError("y has NaN or infinite values; drop those rows")
-        return cls(design, targets, _shares(sample_weight, design), classes, loss, l2, bool(bias))
+        weights = _checked_weights(sample_weight, design)
+        return cls(design.without_repeats(), targets, weights, classes, loss, l2, bool(bias))
+
+    def check_labels(self) -> None:
+        """Refuse labels that are hardly classes, such as the rows' own ids."""
+        if self.classes is not None and len(self.classes) > max(_MOST_RARE_CLASSES, self.design.rows / 10):
+            raise ValueError(
+                f"y has {len(self.classes):,} different labels in {self.design.rows:,} rows, which are hardly classes; "
+                "merge the rare ones, or use least_squares"
+            )
+
+    def check_memory(self, models: int, scores: int = 0) -> None:
+        """Refuse a fit that has no room for so many sets of coefficients, and of the scores of all rows."""
+        design = self.design
+        model_size = 8 * models * self.outputs * design.columns
+        score_size = 8 * scores * self.outputs * design.rows
+        if model_size + score_size > device_memory(design.device):
+            is_wide = model_size > score_size
+            remedy = "drop the unused columns, or hash them into fewer" if is_wide else "pass method='sgd' and epochs"
+            raise ValueError(
+                f"fitting {self.outputs:,} outputs to {design.rows:,} rows of {design.columns:,} columns needs "
+                f"{(model_size + score_size) / 1e9:,.0f} GB, which is more than there is; {remedy}"
+            )
 
     @classmethod
-    def joined(cls, problems: list["Problem"]) -> "Problem":
-        """The batches of a stream as one."""
-        if len(problems) == 1:
-            return problems[0]
-        designs = [each.design for each in problems]
-        tables = [each.table.to_sparse_coo() if designs[0].sparse else each.table.to_dense() for each in designs]
-        shares = [each.shares if len(each.shares) else torch.ones_like(each.targets[:, 0]) for each in problems]
-        targets = torch.cat([each.targets for each in problems])
-        return replace(problems[0], design=Design(torch.cat(tables)), targets=targets, shares=torch.cat(shares))
+    def joined(cls, problems: Sequence["Problem"]) -> "Problem":
+        """Return a copy of the examples of all."""
+        is_weighted = any(len(each.sample_weight) for each in problems)
+        return replace(
+            problems[0],
+            design=Design.joined([each.design for each in problems]),
+            targets=torch.cat([each.targets for each in problems]),
+            sample_weight=torch.cat([each.row_weights if is_weighted else each.sample_weight for each in problems]),
+        )
 
-    def mean_weight(self) -> float:
-        if not (mean := float(self.shares.mean()) if len(self.shares) else 1.0):
-            raise ValueError("sample_weight must be finite and at least 0, and not all 0")
-        return mean
-
-    def normalised(self, mean_weight: float | None = None) -> "Problem":
-        return replace(self, shares=self.shares / (mean_weight or self.mean_weight()))
+    def select(self, rows: Tensor) -> "Problem":
+        """Return a copy of some examples."""
+        design = self.design.select(rows)
+        return replace(self, design=design, targets=self.targets[rows], sample_weight=self.row_weights[rows])
 
     @property
     def outputs(self) -> int:
-        return self.targets.shape[1] if self.classes is None else 1 if len(self.classes) == 2 else len(self.classes)
+        if self.classes is None:
+            return self.targets.shape[1]
+        return 1 if len(self.classes) == 2 else len(self.classes)
 
     @property
-    def arguments(self) -> tuple[Any, ...]:
-        """What every compiled loop takes after its rows."""
-        return self.targets.numpy(), self.shares.numpy(), self.loss
-
-    def slopes(self, features: Tensor, rows: Tensor, weights: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:
-        """In plain PyTorch: the sum of some examples' losses, and their derivatives in the scores."""
-        scores = (features @ weights.to(features.dtype).T).double() + biases
-        losses, slopes = differentiate(self.loss, scores, self.targets[rows])
-        shares = self.shares[rows] if len(self.shares) else torch.ones_like(losses)
-        return losses @ shares, slopes * shares[:, None]
-
-    def objective(self, weights: Tensor, biases: Tensor, order: Order | None = None) -> float:
-        """Over the examples in `order`, or all."""
-        total = self.sum_losses(weights, biases, order=order)[0]
-        return total / (self.design.rows if order is None else len(order)) + self.penalty(weights)
-
-    def penalty(self, weights: Tensor) -> float:
-        return self.l2 / 2 * float(weights.double().square().sum())
-
-    def sum_losses(
-        self,
-        weights: Tensor,
-        biases: Tensor,
-        gradient: bool = False,
-        slopes: Tensor | None = None,
-        order: Order | None = None,
-    ) -> tuple[float, Tensor]:
-        """The sum of the losses and, if asked, of their gradients, with the bias last. `slopes` receives theirs."""
-        design = self.design
-        width = self.design.columns + 1
-        if not self.is_compiled:
-            total = biases.new_zeros(())
-            sums = biases.new_zeros(self.outputs, width)
-            for rows in design.chunks() if order is None else torch.from_numpy(order).to(design.device).split(256):
-                loss, own = self.slopes(features := design.take(rows), rows, weights, biases)
-                total += loss
-                if gradient:
-                    sums += torch.cat([own.T.to(features.dtype) @ features, own.sum(0)[:, None]], 1)
-                if slopes is not None:
-                    slopes[rows] = own
-            return float(total), sums
-
-        from .._kernels.linear.solvers import evaluate
-
-        # The blocks do not depend on the threads, so neither does the rounding.
-        blocks = min(max(_MOST_PARTIAL_ENTRIES // (self.outputs * width), 2), 16)
-        losses = np.zeros(blocks)
-        partial = np.zeros((blocks * self.outputs * gradient, width))
-        model = weights.contiguous().numpy(), biases.numpy()
-        for piece in design.pieces(np.arange(design.rows) if order is None else order):
-            evaluate(
-                *piece, *self.arguments, *model, losses, partial, np.empty((0, 0)) if slopes is None else slopes.numpy()
-            )
-        return float(losses.sum()), torch.from_numpy(partial.reshape(-1, self.outputs, width).sum(0))
+    def shape(self) -> tuple[int, int]:
+        """The outputs and the columns."""
+        return self.outputs, self.design.columns
 
     @property
     def is_compiled(self) -> bool:
         return self.design.device.type == "cpu"
 
-    @cached_property
-    def all_squared_lengths(self) -> Tensor:
-        """Kept, because SAGA's checksum and its step size would each read the whole table for them."""
-        return self.squared_lengths(np.arange(self.design.rows))
+    @property
+    def kernel_loss(self) -> Loss:
+        return Loss(self.loss, self.targets.numpy(), self.sample_weight.numpy())
 
-    def squared_lengths(self, order: Order) -> Tensor:
+    @property
+    def row_weights(self) -> Tensor:
+        """`sample_weight`, written out if all are 1."""
+        return self.sample_weight if len(self.sample_weight) else self.targets.new_ones(self.design.rows)
+
+    def mean_weight(self) -> float:
+        return float(self.sample_weight.mean()) if len(self.sample_weight) else 1.0
+
+    def normalised(self, mean_weight: float | None = None) -> "Problem":
+        """Return the problem with its weights divided by `mean_weight`, or by their own mean."""
+        mean_weight = self.mean_weight() if mean_weight is None else mean_weight
+        if mean_weight == 0:
+            raise ValueError("sample_weight must be finite and at least 0, and not all zero")
+        return self if mean_weight == 1 else replace(self, sample_weight=self.row_weights / mean_weight)
+
+    def with_class_weight(self, class_weight: Any, processes: ProcessGroup) -> "Problem":
+        if class_weight is None or self.classes is None:
+            return self
+        labels = self.targets[:, 0].long()
+        totals = np.bincount(labels.cpu().numpy(), self.row_weights.cpu().numpy(), len(self.classes))
+        factors = self.targets.new_tensor(
+            class_factors(class_weight, self.classes, np.sum(processes.gather(totals), 0))
+        )
+        return replace(self, sample_weight=self.row_weights * factors[labels])
+
+    def repeats(self, importance: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a list of the rows in which each comes in proportion to its `importance`, but at least once.
+
+        Also returns the weight that a visit to each row must have for a pass over the list to be unbiased. This does
+        for skewed weights what sampling in proportion does, with less noise. A row of no importance is left out.
+        """
+        counts = (importance / (2 * importance.mean())).ceil().nan_to_num(1).long()
+        rows = torch.arange(self.design.rows, device=counts.device).repeat_interleave(counts)
+        return rows, self.row_weights / counts.clamp(min=1) * (len(rows) / self.design.rows)
+
+    def start(self, processes: ProcessGroup | None = None) -> Tensor:
+        """Return the coefficients from which a fit starts: zeros, but a regression's bias is the mean target."""
+        coefficients = self.targets.new_zeros(self.outputs, self.design.columns + 1)
+        if self.bias and self.loss == SQUARED:
+            coefficients[:, -1] = self.row_weights @ self.targets / self.design.rows
+            (processes or ProcessGroup()).average(coefficients)
+        return coefficients
+
+    def first_objective(self, processes: ProcessGroup | None = None) -> float:
+        """Return the objective at `start`, but no less than what rounding a model to float32 can cost."""
+        if self.classes is not None:
+            return float(self.outputs) if self.loss == HINGE else math.log(len(self.classes))
+        squares = (self.targets - self.start(processes)[:, -1]).square() + 1e-14 * self.targets.square()
+        return (processes or ProcessGroup()).mean(float(squares.sum(1) @ self.row_weights) / (2 * len(squares)))
+
+    def negligible_objective(self, processes: ProcessGroup | None = None) -> float:
+        """Return the objective below which a fit counts as perfect, so that tolerances are fractions of this one."""
+        return _NEGLIGIBLE * self.first_objective(processes)
+
+    def slopes(self, features: Tensor, rows: Tensor, weights: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:
+        """Return, in plain PyTorch, the sum of some examples' losses and their derivatives in the scores."""
+        scores = (features @ weights.to(features.dtype).T).double() + biases
+        losses, slopes = differentiate(self.loss, scores, self.targets[rows])
+        factors = self.sample_weight[rows] if len(self.sample_weight) else torch.ones_like(losses)
+        return losses @ factors, slopes * factors[:, None]
+
+    def objective(self, coefficients: Tensor, order: Indices | None = None) -> float:
+        """Return the objective over the examples in `order`, or over all."""
+        total = self.sum_losses(coefficients, order=order)[0]
+        return total / (self.design.rows if order is None else len(order)) + self.penalty(coefficients)
+
+    def penalty(self, coefficients: Tensor) -> float:
+        return self.l2 / 2 * float(coefficients[:, :-1].square().sum())
+
+    def sum_losses(
+        self,
+        coefficients: Tensor,
+        *,
+        gradient: bool = False,
+        slopes: Tensor | None = None,
+        order: Indices | None = None,
+    ) -> tuple[float, Tensor]:
+        """Return the sum of the losses and, if asked, that of their gradients in the coefficients.
+
+        Args:
+            slopes: If given, it receives the losses' derivatives in the scores, of shape (rows, outputs).
+            order: The examples to sum over; by default all.
+        """
+        design = self.design
         if not self.is_compiled:
-            chunks = torch.from_numpy(order).to(self.design.device).split(len(self.design.chunks()[0]))
-            return torch.cat([self.design.take(rows).double().square().sum(1) for rows in chunks])
+            total = coefficients.new_zeros(())
+            sums = torch.zeros_like(coefficients)
+            for rows in design.chunks(None if order is None else torch.from_numpy(order).to(design.device)):
+                features = design.take(rows).double()
+                loss, own_slopes = self.slopes(features, rows, coefficients[:, :-1], coefficients[:, -1])
+                total += loss
+                if gradient:
+                    sums[:, :-1] += own_slopes.T @ features
+                    sums[:, -1] += own_slopes.sum(0)
+                if slopes is not None:
+                    slopes[rows] = own_slopes
+            return float(total), sums
 
-        from .._kernels.linear.solvers import squared_lengths
+        from .._kernels.linear.passes import evaluate
 
-        lengths = []
-        for table, rows, _ in self.design.pieces(order):
-            lengths.append(np.empty(len(rows)))
-            squared_lengths(table, rows, lengths[-1])
-        return torch.from_numpy(np.concatenate(lengths))
+        losses = np.zeros(block_count(coefficients.numel(), design.stored * self.outputs))
+        partial = np.zeros((len(losses) * self.outputs * gradient, design.columns + 1))
+        all_slopes = np.empty((0, 0)) if slopes is None else slopes.numpy()
+        for table, visits in design.pieces(np.arange(design.rows) if order is None else order):
+            evaluate(table, visits, self.kernel_loss, coefficients.contiguous().numpy(), losses, partial, all_slopes)
+        return float(losses.sum()), torch.from_numpy(partial.reshape(-1, *coefficients.shape).sum(0))
 
+    @cached_property
+    def squared_lengths(self) -> Tensor:
+        """Each row's squared length. It is kept, because several things would each read the whole table for it."""
+        if not self.is_compiled:
+            return torch.cat([self.design.take(rows).double().square().sum(1) for rows in self.design.chunks()])
 
-def _labels(y: Any) -> NDArray[Any]:
-    if isinstance(y, Tensor):
-        y = (y.float() if y.dtype == torch.bfloat16 else y).numpy(force=True)
-    labels = np.asarray(y)
-    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    if labels.ndim != 1:
-        raise ValueError(
-            f"y must have one label an example, got shape {labels.shape}; for one-hot rows, pass y.argmax(1)"
-        )
-    if (labels != labels).any() or (labels.dtype.kind == "f" and np.isinf(labels).any()):
-        raise ValueError("y has NaN or infinite labels; drop those rows")
-    return labels
+        from .._kernels.linear.passes import measure_rows
 
-
-def find_classes(y: Any, fewest: int = 2) -> NDArray[Any]:
-    try:
-        classes = np.unique(_labels(y))
-    except TypeError:
-        raise ValueError("y has labels that cannot be sorted, such as None among strings; drop those rows") from None
-    if len(classes) < fewest:
-        raise ValueError(
-            f"y has the single class {classes.tolist()}, and a classifier needs two; for a stream, pass classes="
-        )
-    if len(classes) > 20 and classes.dtype.kind == "f" and (classes % 1).any():
-        raise ValueError(f"y has {len(classes)} different real values, which are hardly classes; use least_squares")
-    return classes
+        lengths = np.empty(self.design.rows)
+        for table, visits in self.design.pieces(np.arange(self.design.rows)):
+            measure_rows(table, visits, lengths)
+        return torch.from_numpy(lengths)
 
 
-def _number_labels(labels: NDArray[Any], classes: NDArray[Any]) -> Tensor:
-    if not (is_known := np.isin(labels, classes)).all():
-        raise ValueError(
-            f"y has the label {labels[~is_known][0]}, which is not among the classes; pass all as classes="
-        )
-    return torch.from_numpy(np.searchsorted(classes, labels))
-
-
-def _shares(sample_weight: Any, design: Design) -> Tensor:
+def _checked_weights(sample_weight: Any, design: Design) -> Tensor:
     if sample_weight is None:
         return torch.empty(0, dtype=torch.float64, device=design.device)
-    shares = as_tensor(sample_weight, "sample_weight").detach().to(design.device, torch.float64)
-    if shares.shape != (design.rows,):
-        raise ValueError(f"sample_weight has shape {tuple(shares.shape)}, but X has {design.rows} rows")
-    if not (shares.isfinite().all() and shares.min() >= 0):
+    weights = as_tensor(sample_weight, "sample_weight").detach().to(design.device).double()
+    if weights.shape != (design.rows,):
+        raise ValueError(f"sample_weight has shape {tuple(weights.shape)}, but X has {design.rows} rows")
+    if not (weights.isfinite().all() and weights.min() >= 0):
         raise ValueError("sample_weight must be finite and at least 0")
-    return shares.contiguous()
+    return weights.contiguous()

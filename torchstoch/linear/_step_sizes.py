@@ -1,62 +1,59 @@
-"""Step sizes that suit the data, and a warning when no single one can."""
+"""Learning rates that suit the rows as they are, and a warning when no single one can."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import torch
 
+from .._kernels.linear.arguments import Indices
 from .._kernels.linear.losses import LOGISTIC, SQUARED
 from .._warn import warn
-from ._design import Order
-from ._methods import SAGA, SGD, SVRG
+from ._methods import SGD
+from ._moments import Moments
 from ._problem import Problem
-from ._solvers import CorrectedSolver, SgdSolver, Solver
+from ._solvers import SgdSolver
 
-_SAMPLE = 2000
-_GPU_BATCH = 256
-_BIAS_SHARE = 0.1  # The bias moves as would a feature with this share of a row's squared length, whatever its units.
+SAMPLE_ROWS = 2000
+_BIAS_FRACTION = 0.1  # The bias moves as would a column with this fraction of a row's squared length.
 _MOST_IMBALANCE = 30
 
 
-def sample_of(problem: Problem, seed: int) -> Order:
-    return np.random.default_rng(seed).choice(problem.design.rows, min(problem.design.rows, _SAMPLE), replace=False)
+def sample_of(problem: Problem, seed: int) -> Indices:
+    rows = problem.design.rows
+    return np.random.default_rng(seed).choice(rows, min(rows, SAMPLE_ROWS), replace=False)
 
 
-def typical_squared_length(problem: Problem, sample: Order) -> float:
-    if not math.isfinite(length := float(problem.squared_lengths(sample).mean())):
-        problem.design.check_finite()
-    return length or 1.0
+def best_exponent(objective: Callable[[int], float], first: int, lowest: int, highest: int) -> int:
+    """Walk downhill from `first` to a whole number between the limits. An objective of NaN counts as the worst."""
+    score = cache(lambda exponent: np.nan_to_num(objective(exponent), nan=math.inf))
+    best = first
+    while (better := min(best, max(best - 1, lowest), min(best + 1, highest), key=score)) != best:
+        best = better
+    return best
 
 
-def bias_rate_for(squared_length: float) -> float:
-    return _BIAS_SHARE * squared_length
+def loss_curvature(problem: Problem) -> float:
+    """Return the factor by which a row's squared length limits the constant learning rate of SAGA and SVRG.
+
+    Theory's steps are 1/3 to 1/10 of the inverse curvature, but losses are seldom that steep everywhere.
+    """
+    if problem.loss == SQUARED:
+        return 2.0
+    return 0.25 if problem.outputs == 1 else 0.5
 
 
-def make_solver(problem: Problem, method: SGD | SAGA | SVRG, seed: int) -> Solver:
-    batch_size = method.batch_size or (1 if problem.is_compiled else min(_GPU_BATCH, problem.design.rows // 100 + 1))
-    method = replace(method, batch_size=batch_size)
-    sample = sample_of(problem, seed)
-    bias_rate = 1.0
-    if method.lr is None:
-        bias_rate = bias_rate_for(typical := typical_squared_length(problem, sample))
-        if isinstance(method, SGD):
-            method = _with_schedule(problem, method, sample, typical)
-        else:
-            method = replace(method, lr=_constant_step(problem, sample, bias_rate, batch_size))
-    return (
-        SgdSolver(problem, method, bias_rate)
-        if isinstance(method, SGD)
-        else CorrectedSolver(problem, method, bias_rate)
-    )
+def batch_curvature(problem: Problem, sample: Indices, bias_rate: float, batch_size: int) -> float:
+    """Return a bound on the curvature of a batch's squared loss.
 
-
-def _curvature(problem: Problem, sample: Order, bias_rate: float, batch_size: int) -> float:
-    """Of the steepest example; a batch's tends to that of the mean loss, which the mean example's bounds."""
-    lengths = problem.all_squared_lengths + bias_rate * problem.bias
-    lengths = lengths * problem.shares if len(problem.shares) else lengths
-    if not math.isfinite(steepest := float(lengths.max())):
+    For one example it is the largest weighted squared length of a row. For larger batches it falls toward the
+    curvature of the mean loss.
+    """
+    lengths = (problem.squared_lengths + bias_rate * problem.bias) * problem.row_weights
+    steepest = float(lengths.max())
+    if not math.isfinite(steepest):
         problem.design.check_finite()
     whole = float(lengths.mean())
     if batch_size > 1 and not problem.design.sparse:
@@ -65,75 +62,52 @@ def _curvature(problem: Problem, sample: Order, bias_rate: float, batch_size: in
     return steepest / batch_size + whole * (1 - 1 / batch_size) or 1.0
 
 
-def _constant_step(problem: Problem, sample: Order, bias_rate: float, batch_size: int) -> float:
-    """Theory's steps are 1/3 to 1/10 of the inverse curvature. Losses are seldom that steep everywhere."""
-    bend = 2 if problem.loss == SQUARED else 0.25 if problem.outputs == 1 else 0.5
-    steps = problem.design.rows / batch_size
-    return 1 / (bend * _curvature(problem, sample, bias_rate, batch_size) + problem.l2 * max(steps / 2, 2))
-
-
-def _with_schedule(problem: Problem, method: SGD, sample: Order, typical: float) -> SGD:
-    """Search by factors of 2 for the first step that does best on the sample, and let it decay from there."""
+def complete_schedule(problem: Problem, method: SGD, seed: int) -> tuple[SGD, float]:
+    """Return `method` with the first step that does best on a sample, among powers of 2, and the rate of the bias."""
+    sample = sample_of(problem, seed)
+    moments = Moments.of(problem)
+    _warn_if_unscaled(problem, moments)
+    typical = float(moments.spread(bias=False).sum()) or 1.0
+    bias_rate = _BIAS_FRACTION * typical
     batch_size = method.batch_size or 1
-    bias_rate = bias_rate_for(typical)
-    horizon = max(len(sample) / batch_size, 10)
-    offset = horizon if method.offset is None else method.offset
+    offset = max(len(sample) / batch_size, 10) if method.offset is None else method.offset
     trial_order = np.resize(sample, max(len(sample), 10 * batch_size))
 
-    def starting_at(step: float, power: float = 0.5, offset: float = offset) -> SGD:
+    def starting_at(lr: float, power: float = 0.5, offset: float = offset) -> SGD:
         power = power if method.power is None else method.power
-        return replace(method, lr=step * (offset + 1) ** power, power=power, offset=offset)
+        return replace(method, lr=lr * (offset + 1) ** power, power=power, offset=offset)
 
-    @cache
-    def score(doublings: int) -> float:
-        trial = replace(starting_at(2.0**doublings / typical), eta=4, start=0, decay=None, weight=None)
-        solver = SgdSolver(problem, trial, bias_rate)
+    def objective(exponent: int) -> float:
+        trial = replace(starting_at(2.0**exponent / typical), eta=4, start=0, decay=None, weight=None)
+        solver = SgdSolver(problem, trial, bias_rate, problem.start())
         solver.visit(problem, trial_order)
-        return np.nan_to_num(problem.objective(*solver.answer(), sample), nan=math.inf)
+        return problem.objective(solver.coefficients(), sample)
 
     # One steep example outside the sample could make least squares diverge. Other losses have bounded slopes.
-    steepest = _curvature(problem, sample, bias_rate, batch_size) if problem.loss == SQUARED else 0
+    steepest = batch_curvature(problem, sample, bias_rate, batch_size) if problem.loss == SQUARED else 0
     highest = math.floor(math.log2(typical / max(steepest + 2 * problem.l2, typical / 2**14)))
-    best = min(highest, 1 if problem.loss == LOGISTIC else -1)
-    while best > highest - 40 and (better := min(best, best - 1, min(best + 1, highest), key=score)) != best:
-        best = better
-    step = 2.0**best / typical
+    first = min(highest, 1 if problem.loss == LOGISTIC else -1)
+    lr = 2.0 ** best_exponent(objective, first, highest - 40, highest) / typical
     # Where the penalty is strong enough to show within an epoch, Pegasos's 1 / (l2 k) is the faster decay.
-    if (
-        method.power is None
-        and method.offset is None
-        and (problem.l2 * step) ** 2 * offset * problem.design.rows / batch_size > 1
-    ):
-        return starting_at(step, 1, 1 / (problem.l2 * step) - 1)
-    return starting_at(step)
+    is_free = method.power is None and method.offset is None
+    if is_free and (problem.l2 * lr) ** 2 * offset * problem.design.rows / batch_size > 1:
+        return starting_at(lr, 1, 1 / (problem.l2 * lr) - 1), bias_rate
+    return starting_at(lr), bias_rate
 
 
-def warn_if_unscaled(problem: Problem, sample: Order) -> None:
-    design = problem.design
-    if design.sparse:
-        count = min(len(design.table.values()), 10**5)
-        columns = design.table.col_indices()[:count].long()
-        values = design.table.values()[:count].double()
-        squares = columns.bincount(values.square(), design.columns)
-        counts = columns.bincount(minlength=design.columns)
-        sizes = (squares / counts)[squares > 0].sqrt()
-        is_offset = False
-        common = sizes[:0]  # In text, the commonest words are meant to be small.
-    else:
-        rows = design.take(torch.from_numpy(sample[: max(10, 2**18 // design.columns)]).to(design.device)).double()
-        squares = rows.square().mean(0)
-        means = rows.mean(0)
-        variances = squares - means**2
-        sizes = (squares / (rows != 0).double().mean(0))[squares > 0].sqrt()
-        common = sizes[(rows != 0).double().mean(0)[squares > 0] >= 0.2] if len(rows) >= 10 else sizes[:0]
-        is_offset = len(rows) >= 10 and bool(((variances > 1e-12 * squares) & (means**2 > 100 * variances)).any())
-    # A rare column may be small by chance, so those count only if a quarter of all are as small.
-    small = torch.cat([common, sizes.sort().values[len(sizes) // 4 :]])
-    if is_offset or (len(sizes) and _MOST_IMBALANCE * small.min() < sizes.max() < math.inf):
-        problem_found = (
-            "has a column whose mean dwarfs its spread" if is_offset else "has columns of very different sizes"
-        )
+def _warn_if_unscaled(problem: Problem, moments: Moments) -> None:
+    is_used = moments.density > 0
+    sizes = (moments.spread(bias=False) / moments.density)[is_used].sqrt()
+    if problem.design.rows < 10 or not len(sizes):
+        return
+    # A rare column may be small by chance, so those count only if a quarter of all are as small. In text, the
+    # commonest words are meant to be small.
+    is_common = (moments.density[is_used] >= 0.2) & (not problem.design.sparse)
+    smallest = torch.cat([sizes[is_common], sizes.sort().values[len(sizes) // 4 :]]).min()
+    is_offset = ((moments.variance > 0) & (moments.mean.square() > 100 * moments.variance)).any()
+    if is_offset or _MOST_IMBALANCE * smallest < sizes.max():
+        fault = "a column whose mean dwarfs its spread" if is_offset else "columns of very different sizes"
         warn(
-            f"X {problem_found}, so no one step size suits it and the model may be far from the best; scale the "
-            "columns, for example with scikit-learn's StandardScaler, or MaxAbsScaler if X is sparse"
+            f"X has {fault}, so no one learning rate suits it and the model may be far from the best; an SGD with "
+            "settings steps in the units of X, so scale the columns, or use method='auto' or 'sgd', which do"
         )

@@ -1,8 +1,7 @@
 """One row of a table, dense or sparse, and the loss of a linear model on it.
 
-A table is a contiguous matrix, or the three arrays of CSR form. The first four functions have a body for each,
-which Numba picks by type, and everything else is written once on top of them. Indices are unsigned, which
-spares Numba's test for negative ones.
+A few functions have a body for each layout, which Numba picks by type, and everything else is written once on top of
+them. Indices are unsigned, which spares Numba's test for negative ones.
 """
 
 import math
@@ -13,70 +12,98 @@ import numba
 import numpy as np
 from numba import types
 from numba.extending import overload
-from numpy.typing import NDArray
 
 from ..simd.compiler import UNCOUNTED, inline
 from ..simd.lanes import WIDTH, prefetch, prefetch_line
+from .arguments import Loss, Reals, Table, Visits
 from .losses import HINGE, SQUARED
 
-Table = Any
-Reals = NDArray[Any]
+_ROWS_AHEAD = 2
 
 # Sums may be reordered into vectors, but NaN must still spread, for that is how bad data is noticed.
-_vectorised = numba.njit(**UNCOUNTED, fastmath={"reassoc", "contract"})
+vectorised = numba.njit(**UNCOUNTED, fastmath={"reassoc", "contract"})
 
 
-def _or_sparse(sparse: Callable[..., Any]) -> Callable[[Any], Any]:
-    def register(dense: Any) -> Any:
-        def choose(table, row, at):  # type: ignore[no-untyped-def]  # Numba wants all three signatures alike.
-            body = dense if isinstance(table, types.Array) else sparse
-            compiled = inline(body)
-            return lambda table, row, at: compiled(table, row, at)
+def by_layout(dense: Any, sparse: Any, allocates: bool = False) -> Callable[..., Any]:
+    """Return a function for kernels that calls `dense` or `sparse`, as suits the table that is its first argument."""
 
-        overload(dense, jit_options={"forceinline": True, "_nrt": False})(choose)
-        return dense
+    def either(table: Table, *rest: Any) -> Any:
+        raise NotImplementedError("only compiled code can call this")
 
-    return register
+    @overload(either, jit_options={"forceinline": True, "_nrt": allocates})
+    def choose(table, *rest):  # type: ignore[no-untyped-def]  # Numba wants this signature to match the lambda's.
+        body = dense if isinstance(table, types.Array) else sparse
+        return lambda table, *rest: body(table, *rest)
 
-
-@_or_sparse(lambda table, row, end: np.uint64(table[0][row + end]))
-def _edge(table: Table, row: int, end: int) -> Any:
-    """Where a row's entries start, or with `end` = 1 where they stop."""
-    return np.uint64(end * table.shape[1])
+    return either
 
 
-@_or_sparse(lambda table, row, at: (np.uint64(table[1][at]), table[2][at]))
-def entry(table: Table, row: int, at: int) -> tuple[int, float]:
-    """A column and the value in it."""
+@inline
+def _dense_span(table: Table, row: int) -> tuple[Any, Any]:
+    return np.uint64(0), np.uint64(table.shape[1])
+
+
+@inline
+def _sparse_span(table: Table, row: int) -> tuple[Any, Any]:
+    return np.uint64(table.starts[row]), np.uint64(table.starts[row + 1])
+
+
+@inline
+def _dense_entry(table: Table, row: int, at: int) -> tuple[Any, float]:
     return at, table[np.uint64(row), at]
 
 
-@_or_sparse(lambda table, row, at: (prefetch(table[1], (at,)), prefetch(table[2], (at,)))[0])
-def _fetch(table: Table, row: int, at: int) -> Any:
-    return prefetch(table, (row, at))
+@inline
+def _sparse_entry(table: Table, row: int, at: int) -> tuple[Any, float]:
+    return np.uint64(table.columns[at]), table.values[at]
 
 
-@_or_sparse(lambda table, row, at: prefetch_line(table[0], (row,)))
-def fetch_edges(table: Table, row: int, at: int) -> Any:
-    """Start to bring in what `fetch_row` will need: where a sparse row lies, or a dense one's pages."""
-    prefetch_line(table, (row, 0))
-    prefetch_line(table, (row, table.shape[1] - 1))
+@inline
+def _prefetch_dense(table: Table, row: int, later_row: int) -> None:
+    prefetch_line(table, (later_row, 0))  # Its pages must be looked up before they can be read.
+    prefetch_line(table, (later_row, table.shape[1] - 1))
+    for at in range(0, table.shape[1] + WIDTH // 2, WIDTH):
+        prefetch(table, (row, at))
+
+
+@inline
+def _prefetch_sparse(table: Table, row: int, later_row: int) -> None:
+    prefetch_line(table.starts, (later_row,))
+    for at in range(table.starts[row], table.starts[row + 1] + WIDTH // 2, WIDTH):
+        prefetch(table.columns, (at,))
+        prefetch(table.values, (at,))
+
+
+_span = by_layout(_dense_span, _sparse_span)
+_prefetch = by_layout(_prefetch_dense, _prefetch_sparse)
+entry = by_layout(_dense_entry, _sparse_entry)
+"""Returns the column and the value at one of the positions that `entries` lists."""
 
 
 @inline
 def entries(table: Table, row: int) -> range:
-    return range(_edge(table, row, 0), _edge(table, row, 1))
+    """Return the positions of a row's entries."""
+    start, stop = _span(table, row)
+    return range(start, stop)
 
 
 @inline
-def fetch_row(table: Table, row: int) -> None:
-    """Rows come in random order, which the hardware cannot foresee."""
-    for at in range(np.int64(_edge(table, row, 0)), np.int64(_edge(table, row, 1)) + WIDTH // 2, WIDTH):
-        _fetch(table, row, at)
+def prefetch_rows(table: Table, visits: Visits, position: int) -> None:
+    """Start to fetch the rows that come after `position`, for the hardware cannot foresee a random order."""
+    last = len(visits.rows) - 1
+    _prefetch(table, visits.rows[min(position + _ROWS_AHEAD, last)], visits.rows[min(position + 3 * _ROWS_AHEAD, last)])
 
 
-@_vectorised
+@inline
+def look_ahead(table: Table, visits: Visits, per_example: Reals, position: int) -> None:
+    """Call `prefetch_rows`, and do as much for an array with a row for each example."""
+    prefetch_rows(table, visits, position)
+    prefetch_line(per_example, (visits.examples[min(position + _ROWS_AHEAD, len(visits.rows) - 1)],))
+
+
+@vectorised
 def dot(table: Table, row: int, vectors: Reals, which: int) -> float:
+    """Return the product of a row and `vectors[which]`, in the precision of the vectors."""
     total = vectors.dtype.type(0)
     for at in entries(table, row):
         column, value = entry(table, row, at)
@@ -84,10 +111,11 @@ def dot(table: Table, row: int, vectors: Reals, which: int) -> float:
     return total
 
 
-@_vectorised
+@vectorised
 def dot_both(table: Table, row: int, vectors: Reals, which: int, other: int) -> tuple[float, float]:
-    """Two calls of `dot` in one reading of the row."""
-    total = other_total = vectors.dtype.type(0)
+    """Make two calls of `dot` in one reading of the row."""
+    total = vectors.dtype.type(0)
+    other_total = vectors.dtype.type(0)
     for at in entries(table, row):
         column, value = entry(table, row, at)
         total += value * vectors[np.uint64(which), column]
@@ -95,7 +123,7 @@ def dot_both(table: Table, row: int, vectors: Reals, which: int, other: int) -> 
     return total, other_total
 
 
-@_vectorised
+@vectorised
 def add(table: Table, row: int, factor: float, vectors: Reals, which: int) -> None:
     """Add `factor` times a row to `vectors[which]`."""
     scale = vectors.dtype.type(factor)
@@ -104,18 +132,19 @@ def add(table: Table, row: int, factor: float, vectors: Reals, which: int) -> No
         vectors[np.uint64(which), column] += scale * value
 
 
-@_vectorised
-def add_to_both(table: Table, row: int, factor: float, second: float, vectors: Reals, which: int, other: int) -> None:
-    """Two calls of `add` in one reading of the row."""
+@vectorised
+def add_to_both(table: Table, row: int, factor: float, other_factor: float, vectors: Reals, which: int) -> None:
+    """Call `add` for `which`, and for its twin in the second half of `vectors`, in one reading of the row."""
     scale = vectors.dtype.type(factor)
-    other_scale = vectors.dtype.type(second)
+    other_scale = vectors.dtype.type(other_factor)
+    other = len(vectors) // 2 + which
     for at in entries(table, row):
         column, value = entry(table, row, at)
         vectors[np.uint64(which), column] += scale * value
         vectors[np.uint64(other), column] += other_scale * value
 
 
-@_vectorised
+@vectorised
 def squared_length(table: Table, row: int) -> float:
     total = 0.0
     for at in entries(table, row):
@@ -124,42 +153,53 @@ def squared_length(table: Table, row: int) -> float:
 
 
 @inline
-def differentiate(loss: int, scores: Reals, at: int, own: range, targets: Reals, shares: Reals, example: int) -> float:
-    """Return an example's loss, and replace `scores[at]` with its derivatives, both times the example's share.
+def weight_of(loss: Loss, example: int) -> float:
+    return loss.sample_weight[example] if len(loss.sample_weight) else 1.0
 
-    Only the outputs in `own` count. For the logistic loss, which ties them together, that must be all of them.
+
+@inline
+def sign_of(loss: Loss, example: int, output: int, outputs: int) -> float:
+    """Return 1 if the example is in the class of `output`, and otherwise −1. A lone output is of the second class."""
+    return 1.0 if loss.targets[example, 0] == (output if outputs > 1 else 1) else -1.0
+
+
+@inline
+def differentiate(loss: Loss, example: int, scores: Reals, at: int, active: range) -> float:
+    """Return an example's loss, and replace `scores[at]` with its derivatives, both times the example's weight.
+
+    Only the outputs in `active` count. For the logistic loss, which ties them together, that must be all of them.
     """
     outputs = scores.shape[1]
-    share = shares[example] if len(shares) else 1.0
-    label = targets[example, 0]
+    weight = weight_of(loss, example)
     total = 0.0
-    if loss == SQUARED:
-        for output in own:
-            miss = scores[at, output] - targets[example, output]
-            total = total + miss * miss / 2
-            scores[at, output] = share * miss
-    elif loss == HINGE:
-        for output in own:
-            sign = 1.0 if label == (output if outputs > 1 else 1) else -1.0
+    if loss.kind == SQUARED:
+        for output in active:
+            residual = scores[at, output] - loss.targets[example, output]
+            total += residual * residual / 2
+            scores[at, output] = weight * residual
+    elif loss.kind == HINGE:
+        for output in active:
+            sign = sign_of(loss, example, output, outputs)
             shortfall = 1 - sign * scores[at, output]
-            total = total + shortfall * (shortfall > 0)
-            scores[at, output] = -sign * share * (shortfall > 0)
+            total += shortfall * (shortfall > 0)
+            scores[at, output] = -sign * weight * (shortfall > 0)
     elif outputs == 1:
-        sign = 2.0 * label - 1
-        against = -sign * scores[at, 0]
-        decay = math.exp(-abs(against))
-        total = against * (against > 0) + math.log1p(decay)
-        scores[at, 0] = -sign * share * (1 if against > 0 else decay) / (1 + decay)
+        sign = sign_of(loss, example, 0, 1)
+        margin = sign * scores[at, 0]
+        odds = math.exp(-abs(margin))
+        total = math.log1p(odds) - margin * (margin < 0)
+        scores[at, 0] = -sign * weight * (1 if margin < 0 else odds) / (1 + odds)
     else:
+        label = int(loss.targets[example, 0])
         peak = scores[at, 0]
-        mass = 0.0
         for output in range(outputs):
             peak = max(peak, scores[at, output])
-        total = peak - scores[at, int(label)]
+        total = peak - scores[at, label]
+        mass = 0.0
         for output in range(outputs):
             scores[at, output] = math.exp(scores[at, output] - peak)
             mass += scores[at, output]
         for output in range(outputs):
-            scores[at, output] = share * (scores[at, output] / mass - (output == label))
+            scores[at, output] = weight * (scores[at, output] / mass - (output == label))
         total += math.log(mass)
-    return share * total
+    return weight * total

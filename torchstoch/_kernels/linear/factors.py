@@ -4,24 +4,21 @@ Rows and columns are each dealt into `SIDE` groups, which cuts the matrix into b
 group touch different factors, so threads can take them at once with no lock, and a block's factors stay in cache.
 """
 
-from typing import Any
-
-import numba
 import numpy as np
 from numba import prange
-from numpy.typing import NDArray
 
 from ..simd.compiler import serial, threaded
 from ..simd.lanes import prefetch
+from .arguments import Blocks, Factors, FactorSettings, Indices, Reals
+from .examples import vectorised
 
 SIDE = 16
-Reals = NDArray[Any]
-Indices = NDArray[Any]
+_ENTRIES_AHEAD = 8
 
 
 @serial
-def sort_into_blocks(rows: Indices, columns: Indices, values: Reals, seed: int) -> tuple[Indices, Indices, Reals]:
-    """Where each block starts, and the (row, column) pairs and values by block, shuffled within each."""
+def sort_into_blocks(rows: Indices, columns: Indices, values: Reals, seed: int) -> Blocks:
+    """Return the entries by block, shuffled within each."""
     starts = np.zeros(SIDE * SIDE + 1, np.int64)
     for at in range(len(values)):
         starts[rows[at] % SIDE * SIDE + columns[at] % SIDE + 1] += 1
@@ -42,51 +39,49 @@ def sort_into_blocks(rows: Indices, columns: Indices, values: Reals, seed: int) 
             ordered[at], ordered[other] = ordered[other], ordered[at]
             for side in range(2):
                 pairs[at, side], pairs[other, side] = pairs[other, side], pairs[at, side]
-    return starts, pairs, ordered
+    return Blocks(starts, pairs, ordered)
 
 
-@numba.njit(forceinline=True, error_model="numpy", fastmath={"reassoc", "contract"})
-def _step(left: Reals, right: Reals, row: int, column: int, surplus: float, step: float, shrink: float) -> float:
-    """Returns the error before the step. `surplus` is the value less its biases."""
+@vectorised
+def _step(model: Factors, row: int, column: int, value: float, settings: FactorSettings) -> float:
+    """Take the step of one entry, and return its error before the step."""
+    left = model.row_factors
+    right = model.column_factors
+    real = left.dtype.type
+    error = value - model.row_bias[row] - model.column_bias[column]
+    squared_length = real(0)
     for at in range(left.shape[1]):
-        surplus -= left[row, at] * right[column, at]
+        error -= left[row, at] * right[column, at]
+        squared_length += left[row, at] * left[row, at] + right[column, at] * right[column, at]
+    lr = real(settings.lr)
+    curvature = squared_length + abs(error) + real(2 * settings.bias_rate)
+    if lr * curvature > settings.most_gain:
+        lr = real(settings.most_gain) / curvature
+    shrink = real(1) - lr * real(settings.l2)
+    pull = lr * error
     for at in range(left.shape[1]):
         own = left[row, at]
         other = right[column, at]
-        left[row, at] = shrink * own + step * surplus * other
-        right[column, at] = shrink * other + step * surplus * own
-    return surplus
+        left[row, at] = shrink * own + pull * other
+        right[column, at] = shrink * other + pull * own
+    model.row_bias[row] = shrink * model.row_bias[row] + real(settings.bias_rate) * pull
+    model.column_bias[column] = shrink * model.column_bias[column] + real(settings.bias_rate) * pull
+    return error
 
 
 @threaded
 def descend_blocks(
-    threads: int,
-    starts: Indices,
-    pairs: Indices,
-    values: Reals,
-    blocks: Indices,
-    left: Reals,
-    right: Reals,
-    row_bias: Reals,
-    column_bias: Reals,
-    settings: Reals,
-    squared_errors: Reals,
+    threads: int, entries: Blocks, chosen: Indices, model: Factors, settings: FactorSettings, squared_errors: Reals
 ) -> None:
-    """One step for each entry of `blocks`, which share no group."""
-    step = settings[0]
-    shrink = settings[1]
-    bias_step = settings[2]
-    for task in prange(len(blocks)):
-        block = blocks[task]
+    """Take a step for each entry of the `chosen` blocks, which share no group, and record each block's errors."""
+    pairs = entries.pairs
+    for task in prange(len(chosen)):
+        block = chosen[task]
         total = 0.0
-        for at in range(starts[block], starts[block + 1]):
-            row = pairs[at, 0]
-            column = pairs[at, 1]
-            ahead = min(at + 8, len(values) - 1)
-            prefetch(left, (pairs[ahead, 0],))
-            prefetch(right, (pairs[ahead, 1],))
-            error = _step(left, right, row, column, values[at] - row_bias[row] - column_bias[column], step, shrink)
-            row_bias[row] = shrink * row_bias[row] + bias_step * error
-            column_bias[column] = shrink * column_bias[column] + bias_step * error
-            total += error * error
+        for at in range(entries.starts[block], entries.starts[block + 1]):
+            ahead = min(at + _ENTRIES_AHEAD, len(pairs) - 1)
+            prefetch(model.row_factors, (pairs[ahead, 0],))
+            prefetch(model.column_factors, (pairs[ahead, 1],))
+            error = _step(model, pairs[at, 0], pairs[at, 1], entries.values[at], settings)
+            total += np.float64(error) ** 2
         squared_errors[block] = total

@@ -8,7 +8,10 @@ SQUARED, HINGE, LOGISTIC = range(3)
 
 
 def differentiate(loss: int, scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each example's loss, and its derivatives in the scores. A class is given by its number, in one column."""
+    """Return each example's loss, of shape (examples,), and its derivatives in the scores, in their shape.
+
+    For a classifier, `targets` has one column, which holds the number of the class.
+    """
     if loss == SQUARED:
         return (scores - targets).square().sum(1) / 2, scores - targets
     is_binary = scores.shape[1] == 1

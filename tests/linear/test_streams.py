@@ -1,0 +1,105 @@
+"""Streams whose later rows are unlike their first."""
+
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from linear_problems import DEFAULT_L2, batches_of, objective_of, optimum, rare_value_stream
+
+from torchstoch import linear
+from torchstoch.linear import _stream_sample
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def late_column(seed):
+    """The last column is 0 for 600 rows, and then 10 in 1% of them."""
+    rng = np.random.default_rng(seed)
+    table = rng.normal(size=(20_000, 3))
+    table[:, 2] = 10 * (rng.random(20_000) < 0.01) * (np.arange(20_000) >= 600)
+    return table, table @ [1, -1, 0.5] + 0.1 * rng.normal(size=20_000)
+
+
+@pytest.fixture
+def _short_memory(monkeypatch):
+    """The sample then holds about a fifth of 20,000 rows."""
+    monkeypatch.setattr(_stream_sample, "_MOST_ENTRIES", 2**17)
+
+
+@pytest.mark.parametrize("method", ["auto", "sgd", linear.SGD(batch_size=2)], ids=["auto", "sgd", "batches"])
+def test_a_column_that_wakes_late(method):
+    for seed in range(20 if method == "auto" else 5):
+        table, values = late_column(seed)
+        solution = linear.least_squares(batches_of(table, values, 500), method=method, seed=seed)
+        np.testing.assert_allclose(solution.model.weight.detach(), [[1, -1, 0.5]], atol=0.01)
+        assert solution.objective == pytest.approx(objective_of(solution, linear.least_squares, table, values))
+        assert solution.converged == (method == "auto")
+
+
+@pytest.mark.usefixtures("_short_memory")
+@pytest.mark.parametrize("fit", DEFAULT_L2, ids=lambda fit: fit.__name__)
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_rare_large_values_in_a_stream_too_long_to_hold(fit, form):
+    for seed in range(3):
+        table, values, _ = rare_value_stream(seed)
+        targets = values if fit is linear.least_squares else (values > 0) * 1
+        solution = fit(batches_of(form(table), targets, 500), seed=seed)
+        reached = objective_of(solution, fit, table, targets)
+        assert reached < 1.05 * fit(table, targets).objective
+        assert solution.objective == pytest.approx(reached, rel=0.2)
+        assert (solution.converged, solution.gap) == (False, None)
+
+
+@pytest.mark.usefixtures("_short_memory")
+def test_where_sgd_crawls_the_sample_is_solved():
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(20_000, 1)) + 1e-3 * rng.normal(size=(20_000, 2))
+    values = 1e3 * (table[:, 0] - table[:, 1]) + 0.1 * rng.normal(size=20_000)
+    fit = linear.least_squares
+    best = optimum(fit, table, values)
+    assert objective_of(fit(batches_of(table, values, 500), method="sgd", seed=0), fit, table, values) > 10 * best
+    assert objective_of(fit(batches_of(table, values, 500), seed=0), fit, table, values) < 1.01 * best
+
+
+@pytest.mark.usefixtures("_short_memory")
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_a_pickled_stream_goes_on_exactly_and_its_memory_is_bounded(form):
+    table, values = late_column(0)
+    batches = list(batches_of(form(table), values, 130))
+    start = pickle.loads(pickle.dumps(linear.least_squares(iter(batches[:77]), seed=0)))
+    whole = linear.least_squares(iter(batches), seed=0)
+    assert torch.equal(linear.least_squares(iter(batches[77:]), resume=start).model.weight, whole.model.weight)
+    assert len(pickle.dumps(whole)) < table.nbytes
+
+
+def test_a_blow_up_under_the_users_own_step_is_not_hidden():
+    table, values = late_column(0)
+    table[-100, 2] = 1e4
+    with pytest.raises(FloatingPointError, match="diverged"):
+        linear.least_squares(batches_of(table, values, 500), method=linear.SGD(0.05, power=0))
+
+
+def test_a_stream_may_fill_one_buffer_again_and_again():
+    table, values = late_column(0)
+
+    def stream():
+        rows, targets = np.empty((100, 3)), np.empty(100)
+        for rows[:], targets[:] in batches_of(table, values, 100):
+            yield rows, targets
+
+    assert linear.least_squares(stream()).objective == pytest.approx(optimum(linear.least_squares, table, values))
+
+
+def test_a_stream_goes_on_from_the_fit_of_a_table():
+    table, values = late_column(0)
+    start = linear.least_squares(table[1000:], values[1000:])
+    solution = linear.least_squares(batches_of(table[:3], values[:3], 1), resume=start)
+    np.testing.assert_allclose(solution.model.weight.detach(), [[1, -1, 0.5]], atol=0.01)
+
+
+def test_a_stream_that_ends_before_it_settles_says_so():
+    with pytest.warns(UserWarning, match="give it more batches"):
+        linear.least_squares(itertools.islice(batches_of(*late_column(0), 500), 2), method="sgd", tol=1e-9)
