@@ -3,6 +3,7 @@
 import fileinput
 import io
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ from torchstoch import cli, datasets, linear, plots
 def load(path: Path | None, device: Any) -> tuple[Any, Any, Any, Any]:
     """Training rows and labels, then held-out ones."""
     if path is None:
-        (train, labels) = datasets.mnist(train=True)
-        (test, test_labels) = datasets.mnist(train=False)
+        train, labels = datasets.mnist(train=True)
+        test, test_labels = datasets.mnist(train=False)
         return train.to(device), labels.numpy() % 2, test.to(device), test_labels.numpy() % 2
     try:
         from sklearn.datasets import load_svmlight_file
@@ -26,7 +27,13 @@ def load(path: Path | None, device: Any) -> tuple[Any, Any, Any, Any]:
     try:
         with fileinput.hook_compressed(path, "r", encoding="utf-8-sig") as text:
             table, labels = load_svmlight_file(io.BytesIO(text.read().encode()), dtype=np.float32)
-    except (ValueError, EOFError) as error:
+    except (OSError, zlib.error, EOFError) as error:
+        if getattr(error, "errno", None):  # The system's own message names the file and the fault.
+            raise
+        raise ValueError(f"{path} is cut off or damaged ({error}); download or compress it again") from None
+    except OverflowError:
+        raise ValueError(f"{path} has an index above {2**31 - 1:,}; number its columns from 1") from None
+    except ValueError as error:
         raise ValueError(f"{path} is not LIBSVM text, with lines like '1 3:0.5 8:2' in UTF-8: {error}") from None
     if len(labels) < 5:
         raise ValueError(f"{path} has {len(labels)} examples, too few to hold a fifth out")
@@ -48,7 +55,8 @@ def main() -> None:
         "default steps, averaged": linear.SGD(),
     }
 
-    linear.svm(train, labels, epochs=1, l2=arguments.l2)  # So that the clock leaves out compilation.
+    for method in (linear.SGD(lr=1e-9), linear.SGD()):  # So that the clock leaves out compilation.
+        linear.svm(train, labels, epochs=1, l2=arguments.l2, bias=False, method=method)
     figure = Figure((11, 4.5), layout="constrained")
     metrics = {}
     objectives, errors = figure.subplots(1, 2)

@@ -1,5 +1,6 @@
 import bz2
 import codecs
+import gzip
 
 import pytest
 
@@ -34,6 +35,29 @@ def test_another_encoding_is_named(run_recipe, tmp_path):
     (tmp_path / "data.txt").write_text("\n".join(LINES), "utf-16")
     with pytest.raises(SystemExit, match="in UTF-8"):
         run_recipe("pegasos", "--data", str(tmp_path / "data.txt"), pictures=[])
+
+
+WHOLE = gzip.compress("\n".join(LINES).encode())
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("cut.gz", WHOLE[:-20], "cut.gz is cut off or damaged"),
+        ("flipped.gz", WHOLE[:10] + b"\xff" + WHOLE[11:], "flipped.gz is cut off or damaged"),
+        ("plain.gz", LINES[0].encode(), "plain.gz is cut off or damaged"),
+        ("plain.bz2", LINES[0].encode(), "plain.bz2 is cut off or damaged"),
+        ("wide.txt", "\n".join([*LINES, "1 1000000000:1"]).encode(), "1,000,000,000 columns needs 64 GB"),
+        ("wider.txt", "\n".join([*LINES, "1 10000000000:1"]).encode(), "index above 2,147,483,647"),
+        ("ids.txt", "\n".join(f"{label} 1:1" for label in range(50_000)).encode(), "40,000 different labels"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_cannot_be_fitted_gets_one_line(run_recipe, tmp_path, monkeypatch, name, contents, message):
+    monkeypatch.setattr("torchstoch.linear._problem.device_memory", lambda _: 16e9)
+    (tmp_path / name).write_bytes(contents)
+    with pytest.raises(SystemExit, match=message):
+        run_recipe("pegasos", "--data", str(tmp_path / name), pictures=[])
 
 
 def test_completion_beats_the_noise(run_recipe):
