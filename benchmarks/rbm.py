@@ -4,6 +4,7 @@ Times are also given in E, the fastest scikit-learn epoch of this run (784 x 500
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -15,14 +16,17 @@ from pathlib import Path
 import numpy as np
 import torch
 from rbm_peers import BATCH, HIDDEN, Learnergy, Rbms, ScikitLearn
+from release import first_release
 from report import chosen_parts, median_seconds, print_table, seconds
 from threadpoolctl import threadpool_limits
 from torch import Tensor
+from torchstoch_recipes.mnist_dbn import OPTIMIZERS
 
 from torchstoch import datasets
 from torchstoch.likelihood import log_likelihood
-from torchstoch.nn import RBM
-from torchstoch.training import fit
+from torchstoch.nn import RBM, ContrastiveDivergence
+from torchstoch.optim import DecayingSGD, PolyakAveraging
+from torchstoch.training import PCD, fit
 
 LONG_RUN = {"epochs": 400, "lr": 0.006, "weight_decay": 3e-5}
 PEER_BUDGET = 10  # In E.
@@ -57,6 +61,47 @@ def measure_epochs(bits: Tensor, with_all_peers: bool) -> float:
     rows = [(name, f"{times[name]:.2f}", f"{unit / times[name]:.1f}x") for name in sorted(times, key=times.get)]
     print_table("One epoch of PCD-1", ["Library", "Seconds", "Speed against scikit-learn"], rows)
     return unit
+
+
+def pcd_epoch(bits: Tensor) -> None:
+    trainer = PCD(RBM(784, HIDDEN), gibbs_steps=1)
+    for rows in torch.randperm(len(bits)).split(BATCH):
+        trainer.step(bits.index_select(0, rows))
+
+
+def loss_epoch(bits: Tensor) -> None:
+    rbm = RBM(784, HIDDEN)
+    rbm.visible_bias.data = bits[:1000].mean(0).logit(1e-3)
+    loss = ContrastiveDivergence(rbm, persistent=True)
+    optimizer = PolyakAveraging(DecayingSGD(rbm.parameters(), lr=0.05, power=0), eta=8)
+    for rows in torch.randperm(len(bits)).split(BATCH):
+        optimizer.zero_grad()
+        loss(bits.index_select(0, rows)).backward()
+        optimizer.step()
+
+
+def loop_rows(bits: Tensor) -> Iterator[list[str]]:
+    """The three ways to train, beside `fit` of the first release."""
+    settings = {"epochs": 1, "gibbs_steps": 1, "batch_size": BATCH, "progress": False}
+    with first_release("bits = datasets.binarize(datasets.mnist(train=True)[0], seed=0)") as run:
+        contenders = {
+            "scikit-learn": lambda: ScikitLearn(bits).epoch(),
+            "`fit` of the first release": lambda: run(f"fit(RBM(784, {HIDDEN}), bits, **{settings})"),
+            "`fit`": lambda: fit(RBM(784, HIDDEN), bits, **settings),
+            "A loop over `PCD`": lambda: pcd_epoch(bits),
+            "`ContrastiveDivergence` with `PolyakAveraging(DecayingSGD)`": lambda: loss_epoch(bits),
+        }
+        times = median_seconds(contenders, rounds=5)
+    for name, time in times.items():
+        yield [name, f"{time:.2f}", f"{times['scikit-learn'] / time:.1f}x"]
+
+
+def optimizer_rows(images: Tensor, test: Tensor) -> Iterator[list[str]]:
+    for name, make in OPTIMIZERS.items():
+        torch.manual_seed(0)
+        rbm = RBM(784, 200)
+        fit(rbm, images, optimizer=make, seed=0, progress=False)
+        yield [name, *scores(rbm, test)]
 
 
 def density_rows() -> Iterator[list[str]]:
@@ -133,11 +178,14 @@ def recipe_rows(images: Tensor, test: Tensor, unit: float) -> Iterator[list[str]
 
 def main() -> None:
     packages = ["torch", "numba", "scikit-learn", "learnergy", "rbms"]
-    parts = chosen_parts(__doc__, ["epoch", "density", "defaults", "long", "peers", "recipe"], packages)
+    parts = chosen_parts(
+        __doc__, ["epoch", "loops", "optimizers", "density", "defaults", "long", "peers", "recipe"], packages
+    )
     warnings.simplefilter("always", UserWarning)
     os.environ["TQDM_DISABLE"] = "1"
     images, test = datasets.mnist(train=True)[0], datasets.binarize(datasets.mnist(train=False)[0], seed=0)
-    unit = measure_epochs(datasets.binarize(images, seed=0), "epoch" in parts)
+    needs_unit = set(parts) - {"loops", "optimizers", "density"}
+    unit = measure_epochs(datasets.binarize(images, seed=0), "epoch" in parts) if needs_unit else math.nan
 
     def likelihood_rows() -> Iterator[list[str]]:
         if "defaults" in parts:
@@ -147,6 +195,11 @@ def main() -> None:
         if "peers" in parts:
             yield from (peer_row(peer, images, test, unit) for peer in PEER_SETTINGS)
 
+    if "loops" in parts:
+        header = ["Trainer", "Seconds", "Speed against scikit-learn"]
+        print_table("One epoch, by each way to train", header, loop_rows(datasets.binarize(images, seed=0)))
+    if "optimizers" in parts:
+        print_table("784 x 200 by each optimizer", ["Optimizer", "AIS", "Reverse AIS"], optimizer_rows(images, test))
     if "density" in parts:
         print_table("Microseconds for a sweep of 100 chains", ["Units on", "numba", "torch"], density_rows())
     if {"defaults", "long", "peers"} & set(parts):

@@ -43,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--joint-epochs", type=cli.count(0), help="passes of up-down; if not given, as many as --epochs")
     add("--data", default="mnist", help=f"{', '.join(NAMED_DATA)}, or an IDX or .npy file of images")
     add("--test-data", type=Path, help="a file of test images; otherwise a seventh of a --data file is held out")
-    add("--batch-size", type=cli.count(1), default=250, help="rows in each step")
+    add("--batch-size", type=cli.count(1), help="rows in each step; if not given, 250 for the default optimizer")
     add("--optimizer", choices=OPTIMIZERS, default="default", help="the rule for every stage; each keeps an average")
     add("--backend", choices=["auto", "numba", "torch", "triton"], default="auto", help="the kernels to use")
     cli.add_resume_flags(parser)

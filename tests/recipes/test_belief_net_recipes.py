@@ -20,3 +20,9 @@ def test_the_classifier_improves_with_labels(run_recipe):
     metrics = run_recipe("mnist-classifier", *flags, pictures=["mistakes", "labels", "digits"])
     errors = metrics["test_error_by_labels"]["pre-trained"]
     assert metrics["test_error"] == errors["60000"] < min(errors["100"], 0.15)
+
+
+def test_under_a_constant_step_the_average_beats_the_iterate(run_recipe):
+    runs = run_recipe("mnist-rbm", "--hidden", "12", "--epochs", "2", pictures=["likelihood"])["test_log_likelihood"]
+    last = runs["constant step"][-1]
+    assert last["average of the last eighth"] > last["iterate"] > -180  # Independent pixels have about -205.

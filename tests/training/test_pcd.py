@@ -190,7 +190,7 @@ def test_divergence_is_reported():
 
 @pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"AutoSGD"}))
 def test_fit_learns_with_any_optimizer(name):
-    fit(dbn := DBN([8, 8, 6]), DATA, optimizer=OPTIMIZERS[name], epochs=50, seed=0, progress=False)
+    fit(dbn := DBN([8, 8, 6]), DATA, optimizer=OPTIMIZERS[name], epochs=50, batch_size=250, seed=0, progress=False)
     assert gap(dbn) < 0.1
 
 
@@ -202,7 +202,7 @@ def test_fit_keeps_a_wrappers_average():
         optimizer.register_step_post_hook(lambda *_: iterates.append(parameters[0].detach().clone()))
         return PolyakAveraging(optimizer)
 
-    fit(rbm := RBM(8, 4), DATA, optimizer=make, epochs=3, progress=False)
+    fit(rbm := RBM(8, 4), DATA, optimizer=make, epochs=3, batch_size=250, progress=False)
     assert len(iterates) == 48
     torch.testing.assert_close(rbm.weight, torch.stack(iterates).mean(0))
 

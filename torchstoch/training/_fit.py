@@ -81,8 +81,9 @@ def fit(
             by default 30.
         optimizer: A function that takes a list of parameters and returns any optimizer for them, wrapped or not. It is
             called at the start of each stage. If the optimizer keeps an average, that is what the model keeps. It
-            takes the place of `lr`, `joint_lr` and `eta`, and `weight_decay` is still added to its gradient. The
-            default is `PolyakAveraging(CenteredAdam(parameters))`.
+            takes the place of `lr`, `joint_lr` and `eta`, and `weight_decay` is still added to its gradient. Unless
+            `epochs` and `batch_size` say otherwise, it gets 24,000 steps of 100 rows. The default is
+            `PolyakAveraging(CenteredAdam(parameters))`.
         seed: For a repeatable run from the same initial weights; by default that of the checkpoint, or one drawn
             from PyTorch's global generator.
         validation: Held-out rows, to be scored in the history. NaN marks a gap.

@@ -13,6 +13,9 @@ JOINT_LR = 0.005
 ETA = 30
 LEAST_WEIGHT_DECAY = 1e-4
 _STEPS = 6000
+# A rule that is neither centered nor scaled for each weight, as SGD is not, gets less far in a step.
+_GIVEN_OPTIMIZER_STEPS = 24_000
+_GIVEN_OPTIMIZER_BATCH_SIZE = 100
 _PRIOR_PRECISION = 0.01
 
 DEFAULT_OPTIMIZER = "the default"
@@ -102,11 +105,15 @@ class Settings(Constants):
         optimizer: Any = None,
     ) -> Self:
         """Check what was given, and fill in the rest."""
+        steps = _STEPS
+        usual_batch_size = BATCH_SIZE
         if optimizer is not None:
             refuse_with_optimizer(lr=lr, joint_lr=joint_lr, eta=eta)
-        batch_size = BATCH_SIZE if batch_size is None else check_count("batch_size", batch_size)
+            steps = _GIVEN_OPTIMIZER_STEPS
+            usual_batch_size = _GIVEN_OPTIMIZER_BATCH_SIZE
+        batch_size = usual_batch_size if batch_size is None else check_count("batch_size", batch_size)
         is_deep = len(model.sizes) > 2
-        default_epochs = max(1, round(_STEPS * min(BATCH_SIZE, batch_size, rows) / rows))
+        default_epochs = max(1, round(steps * min(usual_batch_size, batch_size, rows) / rows))
         if epochs is None:
             epochs = 0 if skips_layers else default_epochs
         epochs = check_count("epochs", epochs, 0 if is_deep else 1)
