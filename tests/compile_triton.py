@@ -24,7 +24,7 @@ def launch_everything(rows, visible, hidden):
     states = engine.draw(torch.empty(rows, hidden))
     machine = engine.machine(weight, hidden_bias, visible_bias)
     machine.free_energy(machine.gibbs(data, 1))
-    machine.anneal(data, torch.empty(3), visible_bias)
+    machine.anneal(data, torch.empty(3), visible_bias[None], torch.zeros(len(data), dtype=torch.long, device="cpu"))
     learner = engine.machine_learner(weights := Weights(weight, hidden_bias, visible_bias))
     contrast = learner.contrast(data, learner.advance(states, 2))
     learner.descend(contrast, Weights(*map(torch.empty_like, weights)), Offsets(visible_bias, hidden_bias), step)

@@ -15,6 +15,7 @@ PARTS = [
     ".tables",
     ".alignments",
     ".analysis",
+    ".evaluation",
     ".mcmc",
     ".linear",
     ".datasets",

@@ -61,7 +61,9 @@ def test_no_step_of_training_or_sampling_leaves_the_gpu_or_reads_from_it():
         learner = engine.machine_learner(Weights(rbm.weight, rbm.hidden_bias, rbm.visible_bias))
         results = [
             *learner.gradient(learner.contrast(visible, learner.advance(hidden, 2))).weights,
-            *machine.anneal(visible, torch.linspace(0, 1, 3), rbm.visible_bias),
+            *machine.anneal(
+                visible, torch.linspace(0, 1, 3), rbm.visible_bias[None], torch.zeros(len(visible), dtype=torch.long)
+            ),
             directed.gradient(directed.contrast(visible, hidden)).weights.weight,
             rbm.gibbs(data, 2),
             rbm.sample(3, 4),

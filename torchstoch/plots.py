@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -12,8 +13,11 @@ from matplotlib.ticker import MaxNLocator
 from ._checks import check_count
 from ._data.rows import as_tensor
 from ._storage.files import PathLike, atomic_write
+from .evaluation import SampleCheck
 
-__all__ = ["history", "images", "save"]
+__all__ = ["history", "images", "samples_against_data", "save"]
+
+_MOST_DOTS = 20_000
 
 
 def save(figure: Figure, path: PathLike) -> None:
@@ -69,18 +73,18 @@ def images(
 
 
 def history(records: Sequence[Mapping[str, Any]]) -> Figure:
-    """The history from `fit`: one panel for each stage, and one for each measure that a callback added."""
+    """The history from `fit`: a panel for each stage and measure, with those that a callback added."""
     if not records:
         raise ValueError("records is empty; pass the history that fit returned")
     scores = {"pseudo_likelihood": "training", "validation_pseudo_likelihood": "validation"}
     panels: dict[tuple[str, str], dict[str, list[tuple[float, float]]]] = {}
     for record in records:
-        for key in [key for key in record if key not in ("stage", "epoch", "seconds")]:
-            measure = "pseudo-likelihood of the RBM (nats)" if key in scores else key.replace("_", " ")
+        for key in [key for key in record if key not in ("stage", "epoch", "seconds", "kept_epoch")]:
+            measure = "pseudo-likelihood (nats)" if key in scores else key.replace("_", " ")
             curves = panels.setdefault((record["stage"], measure), {})
             curves.setdefault(scores.get(key, key), []).append((record["epoch"], record[key]))
 
-    columns = min(len(panels), 3)
+    columns = min(len(panels), 4 if len(panels) > 6 else 3)
     rows = math.ceil(len(panels) / columns)
     figure = Figure((3.6 * columns + 0.6, 3.1 * rows), layout="constrained")
     for position, ((stage, measure), curves) in enumerate(panels.items(), 1):
@@ -94,4 +98,46 @@ def history(records: Sequence[Mapping[str, Any]]) -> Figure:
         axes.grid(alpha=0.3)
         if len(curves) > 1:
             axes.legend()
+    return figure
+
+
+def samples_against_data(check: SampleCheck) -> Figure:
+    """Draw column means, pair covariances, nearest distances and principal components, of samples and of real rows.
+
+    Args:
+        check: What `evaluation.check_samples` returned.
+    """
+    if not isinstance(check, SampleCheck):
+        raise ValueError(f"check must be what evaluation.check_samples returned, got {type(check).__name__}")
+    figure = Figure((12, 7.4), layout="constrained")
+    (means, covariances, distances), (first, second, histogram) = figure.subplots(2, 3)
+    colors = {"data": "0.55", "held out": "C0", "samples": "C3"}
+    colors = {name: color for name, color in colors.items() if name in check.means}
+    figures = check.figures()
+    for axes, values, title, key in (
+        (means, check.means, "column means", "mean_correlation"),
+        (covariances, check.covariances, "pair covariances", "covariance_correlation"),
+    ):
+        shown = slice(None, None, len(values["data"]) // _MOST_DOTS + 1)
+        for name in list(colors)[1:]:
+            label = f"{name}, r = {figures[name][key]:.3f}"
+            axes.plot(values["data"][shown], values[name][shown], ".", ms=3, alpha=0.4, color=colors[name], label=label)
+        axes.axline((0, 0), slope=1, color="black", linewidth=0.6)
+        axes.set(title=title, xlabel="in the data")
+        axes.legend(markerscale=3)
+    for axes, index in ((first, 0), (second, 2)):
+        for name in ("data", "samples"):
+            axes.plot(*check.components[name][:, index : index + 2].T, ".", ms=3, alpha=0.4, color=colors[name])
+        axes.set(xlabel=f"principal component {index + 1}", ylabel=f"principal component {index + 2}")
+    first_components = {name: points[:, 0] for name, points in check.components.items()}
+    for axes, values, label in (
+        (distances, check.distances, "squared distance to the nearest training row"),
+        (histogram, first_components, "principal component 1"),
+    ):
+        edges = np.histogram_bin_edges(torch.cat(list(values.values())).numpy(), 40)
+        for name, color in colors.items():
+            fractions = np.histogram(values[name].numpy(), edges)[0] / len(values[name])
+            axes.stairs(fractions, edges, color=color, label=name, fill=name == "data", alpha=0.7, linewidth=1.5)
+        axes.set(xlabel=label, ylabel="fraction of the rows")
+        axes.legend()
     return figure

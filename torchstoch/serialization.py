@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ._data.schema import Schema
+from ._modes.mixture import Mixture
 from ._storage.archives import Format
 from ._storage.files import PathLike
 from ._storage.model_format_1 import migrate_from_format_1
@@ -48,6 +49,8 @@ def _build(contents: dict[str, Any]) -> BeliefNet:
     nets = _nets_in(model)
     for name, stages in contents["trained"].items():
         nets[name]._record = frozenset(stages)
+    for name, summary in contents["summaries"].items():
+        nets[name]._summary = Mixture.read(summary)
     return model
 
 
@@ -65,6 +68,7 @@ def write_file(path: PathLike, model: BeliefNet, training: dict[str, Any] | None
         "parameters": {name: value.to("cpu", copy=True) for name, value in state.items()},
         "trained": {name: sorted(net._record) for name, net in _nets_in(model).items() if net._record is not None},
         "schema": None if model.schema is None else model.schema._as_plain(),
+        "summaries": {name: net._summary._asdict() for name, net in _nets_in(model).items() if net._summary},
         "training": training,
     }
     try:
@@ -82,5 +86,5 @@ def read_file(path: PathLike) -> tuple[BeliefNet, dict[str, Any] | None]:
         return _build(contents), contents["training"]
     except ValueError as error:
         raise ValueError(f"{path} describes a model that cannot be built here: {error}") from error
-    except (KeyError, TypeError, RuntimeError) as error:
+    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged: its parameters do not fit its model; restore a copy") from error

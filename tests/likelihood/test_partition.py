@@ -64,6 +64,7 @@ def test_a_mode_far_from_the_data_is_found(hidden_bias):
     for method in ("ais", "reverse"):
         with pytest.warns(UserWarning, match="mode far from"):
             estimate = log_partition(rbm, data, method=method, steps=1000, seed=0)
+        assert estimate.method == method
         assert abs(estimate.value - truth) < MOST_STANDARD_ERRORS * estimate.stderr < 1
 
 

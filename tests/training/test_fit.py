@@ -37,6 +37,7 @@ def test_grey_values_are_drawn_afresh_as_probabilities(backend):
     assert divergence(np.where(enumeration.states(6), grey, 1 - grey).prod(1), rbm) < 0.01
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_thirty_bars_and_stripes():
     stripes = torch.tensor(enumeration.states(4)).repeat_interleave(4, 1)
     patterns = torch.cat([stripes, stripes.view(-1, 4, 4).mT.flatten(1)]).unique(dim=0)
@@ -45,6 +46,7 @@ def test_the_defaults_learn_thirty_bars_and_stripes():
     assert log_likelihood(rbm, patterns).value > -5.5  # A perfect model has −3.4 and fair coins −11.1.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [48, 1000])
 def test_the_defaults_generalise_from_few_digits(digits, rows):
     rbm, test = RBM(784, 16), datasets.binarize(digits[-1000:], seed=0)
@@ -148,7 +150,7 @@ def test_the_history_has_each_epoch_of_each_stage(capsys):
     expected = [(stage, epoch + 1) for stage, epochs in stages for epoch in range(epochs)]
     assert [(record["stage"], record["epoch"]) for record in history] == expected
     assert set(history[0]) == {
-        *("stage", "epoch", "seconds", "pseudo_likelihood", "validation_pseudo_likelihood", "weight")
+        *("stage", "epoch", "seconds", "pseudo_likelihood", "validation_pseudo_likelihood", "share_error", "weight")
     }
     assert history[-1]["weight"] == dbn.top.weight[0, 0].item()
     assert "joint: 100%" in capsys.readouterr().err

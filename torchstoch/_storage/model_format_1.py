@@ -16,6 +16,10 @@ _CONSTANTS = {
     "start_rows": 20_000,
     "block_steps": 32,
     "records": 100,
+    "crosses_modes": False,
+    "jump_steps": 16,
+    "renewal_steps": 128,
+    "distant_gap": 10.0,
 }
 _GIBBS_CONSTANTS = {"layer_rows": 10_000, "top_bias": -2.0, "unshrunk_sweeps": 10, "records": 100}
 
@@ -28,7 +32,7 @@ def migrate_from_format_1(contents: Contents) -> Contents:
     elif training is not None:
         identity = _descent_identity(training["identity"], contents["sizes"])
         training = training | {"identity": identity, "state": _descent_state(contents)}
-    return contents | {"trained": {}, "training": training}
+    return contents | {"trained": {}, "summaries": {}, "training": training}
 
 
 def _with_defaults(identity: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
@@ -97,6 +101,7 @@ def _descent_state(contents: Contents) -> dict[str, Any]:
     trainer = {
         "steps": training["steps"],
         "chains": state["chains"],
+        "modes": None,
         "lower_limits": {"log_sd": first["least_log_sd"]} if "least_log_sd" in first else {},
         "offsets": [[learner["input_offset"], learner["output_offset"]] for learner in state["learners"]],
         "optimizer": {
@@ -104,4 +109,4 @@ def _descent_state(contents: Contents) -> dict[str, Any]:
             "param_groups": [group | {"params": list(range(len(entries)))}],
         },
     }
-    return {"iterate": iterate, "trainer": trainer, "optimizer": None}
+    return {"iterate": iterate, "trainer": trainer, "optimizer": None, "best": None}

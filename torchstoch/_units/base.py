@@ -204,6 +204,13 @@ class Units(nn.Module, ABC):
         """Return weights or fields less any constant that changes nothing, as one for a categorical column does."""
         return by_unit
 
+    def tempered(self, temperature: float) -> tuple["Units", Tensor | float]:
+        """Return the units of the law to the power 1 / `temperature`, and the factor that their fields then take.
+
+        Override this if `log_base` is not constant.
+        """
+        return self, 1 / temperature
+
     def binary_digits(self, width: int) -> float:
         """Return n if the states of the layer are all the rows of n bits, so that an exact sum can list them."""
         return math.inf

@@ -10,6 +10,7 @@ from torch.nn.functional import linear, logsigmoid
 from .base import Units, Weights, check_reals, softplus
 
 _FLIPS = 8  # The units of each row from which the pseudo-likelihood is estimated.
+_LEAST_ROUGH_SCORE = -5.0  # A series in large weights can say anything.
 
 
 def check_probabilities(values: Tensor, name: str, slack: float = 0.0) -> None:
@@ -90,7 +91,14 @@ class BinaryUnits(Units):
         signs = 1 - 2 * activities.gather(1, picks)
         flipped = fields.addcmul(signs[..., None], rbm.weight.T.contiguous()[picks])
         gains = signs * rbm.input_bias[picks] + (softplus(flipped) - softplus(fields)).sum(-1)
-        return float((logsigmoid(-gains) * totals / pick_weights.gather(1, picks)).mean())
+
+        # Every unit is scored to second order in the weights, so the picks need only estimate that score's error.
+        on_hidden = fields[:, 0].sigmoid()
+        curvatures = (on_hidden * (1 - on_hidden)) @ rbm.weight.square()
+        rough_gains = (1 - 2 * activities) * torch.addmm(rbm.input_bias, on_hidden, rbm.weight) + curvatures / 2
+        rough_scores = logsigmoid(-rough_gains).clamp(min=_LEAST_ROUGH_SCORE)
+        errors = logsigmoid(-gains) - rough_scores.gather(1, picks)
+        return float(rough_scores.sum(1).mean() + (errors * totals / pick_weights.gather(1, picks)).mean())
 
     def input_layers(self) -> list[nn.Module]:
         return []

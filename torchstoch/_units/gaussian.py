@@ -64,6 +64,9 @@ class GaussianUnits(Units):
     def fields_at(self, means: Tensor, counts: Tensor | float) -> Tensor:
         return self.statistic(means)
 
+    def tempered(self, temperature: float) -> tuple[Units, float]:
+        return GaussianUnits(self.center, self.log_sd + math.log(temperature) / 2), temperature**-0.5
+
     @torch.no_grad()
     def start(self, data: Summary) -> Tensor:
         mean, sd = _mean_and_sd(data)

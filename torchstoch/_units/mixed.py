@@ -1,5 +1,6 @@
 """Tables whose columns are of several kinds, or have different numbers of categories."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -173,6 +174,16 @@ class MixedUnits(Units):
 
     def zero_sum(self, by_unit: Tensor) -> Tensor:
         return self._unitwise("zero_sum", by_unit)
+
+    def tempered(self, temperature: float) -> tuple[Units, Tensor | float]:
+        if self.holds_bits:
+            return super().tempered(temperature)
+        parts, factors = zip(*(part.tempered(temperature) for part in self.parts), strict=True)
+        twin = copy.copy(self)
+        twin._modules = dict(zip(self._modules, parts, strict=True))
+        like = next(iter(self.state_dict().values()), torch.empty(0))
+        pieces = [like.new_ones(size) * factor for size, factor in zip(self.by_unit.sizes, factors, strict=True)]
+        return twin, self.by_unit.merge(pieces)
 
     def _summaries(self, data: Summary) -> Iterator[tuple[Units, Summary]]:
         return ((part, _PartSummary(data, self.by_unit, index)) for index, part in enumerate(self.parts))

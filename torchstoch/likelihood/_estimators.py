@@ -42,16 +42,17 @@ def log_partition(
 ) -> Estimate:
     """Return log Z of an RBM, or of the top RBM of a DBN. That of a SigmoidBeliefNet is 0.
 
-    AIS tends to come out low, which flatters a model, and reverse AIS high, but they are no guaranteed bracket:
-    the reverse one bounds the likelihood of the annealing process, which only approaches the model. If the two
-    are far apart, raise `steps`. A standard error above 1 nat gets a warning, because by then it is itself
-    unreliable. Both can miss a mode far from the data, so a few chains search for one; if it outweighs the rest,
-    the result comes from AIS into that mode, with a warning.
+    AIS starts from a mixture that covers the modes: the summary that `fit` left in the model, with any modes that a
+    search adds. It tends to come out low, which flatters a model, and reverse AIS high, but they are no guaranteed
+    bracket: the reverse one bounds the likelihood of the annealing process, which only approaches the model.
+
+    There is a warning if a few chains hold most of the weight, if a few reverse chains from `data` come out far
+    higher, or if most of the mass lies far from the model's data.
 
     Args:
         model: An RBM, a DBN or a SigmoidBeliefNet.
-        data: Rows like those the model was trained on, in any form that `fit` takes. AIS starts from independent
-            units at their rates, or without them at the visible biases. Reverse AIS starts at the rows.
+        data: Rows like those the model was trained on, in any form that `fit` takes. Reverse AIS starts at
+            them. They are also summarised, if the model has no summary of its own.
         method: "exact" sums over the smaller layer, of at most 30 units. "ais" and "reverse" anneal. "auto" is
             exact up to 20 units and AIS beyond.
         chains: The number of annealing runs; by default 256.
@@ -89,7 +90,9 @@ def log_likelihood(
 ) -> Estimate:
     """Return the mean of log P(row) over `data`, in nats.
 
-    For an RBM this is −F(v) − log Z. For a DBN, hidden layers h are drawn from the recognition weights q, with
+    For an RBM this is −F(v) − log Z, and unless the method is "reverse", log Z does not depend on `data`.
+
+    For a DBN, hidden layers h are drawn from the recognition weights q, with
     weights w = P(v, h) / q(h | v). `bound` is the mean of log w, and `value` is the log of the mean of w. Given
     log Z, both are lower bounds in expectation, and `value` rises to the truth with `samples`. With labels in
     the top RBM, only the states of its label units that name one class are summed, so `value` stays below the truth.

@@ -7,18 +7,19 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._data.rows import Rows
+from .._modes.annealing import Annealer, Base
 from .._seeds import derive_seed
 from ..nn import DBN, RBM
 from . import _gaps
 from ._estimate import Estimate, log_mean_exp
-from ._partition import stack_log_partition
+from ._partition import forward_estimate, stack_log_partition
 from ._request import Request
 
 _CHUNK_ENTRIES = 2**23
 
 
 def stack_log_likelihood(model: RBM | DBN, rows: Rows, request: Request) -> Estimate:
-    log_z = stack_log_partition(model, rows, request)
+    log_z = stack_log_partition(model, rows, request, are_typical=False)
     tight, loose, variance = _unnormalised_log_probs(model, rows, request)
     return Estimate(
         value=float(tight.mean()) - log_z.value,
@@ -27,6 +28,20 @@ def stack_log_likelihood(model: RBM | DBN, rows: Rows, request: Request) -> Esti
         bound=None if model._stack().top is model else float(loose.mean()) - log_z.value,
         per_example=tight - log_z.value,
     )
+
+
+def rough_log_likelihood(model: RBM | DBN, rows: Rows, request: Request) -> Estimate:
+    """Return an estimate by AIS from the model's summary alone, with no checks, by which training compares models."""
+    stack = model._stack()
+    backend = request.backend
+    summary = stack.summary(backend)
+    assert summary is not None
+    assert request.chains is not None
+    assert request.steps is not None
+    annealer = Annealer(backend, stack.top_weights, stack.top_units)
+    log_z = forward_estimate(annealer.forward(Base.of(summary, annealer.units, backend), request.chains, request.steps))
+    tight, _, _ = _unnormalised_log_probs(model, rows, request)
+    return Estimate(float(tight.mean()) - log_z.value, log_z.stderr, log_z.method, per_example=tight - log_z.value)
 
 
 def _unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> tuple[Tensor, ...]:

@@ -13,6 +13,7 @@ from .._data.rows import Rows, as_table, check_row_order
 from .._data.schema import Schema, schema_for_units
 from .._kernels.belief_nets import select_backend
 from .._kernels.belief_nets.interface import Backend, States
+from .._modes.mixture import Mixture
 from .._seeds import derive_seed, resolve_seed
 from .._units import BINARY, Units
 from ._imputation import Imputation, Imputer
@@ -58,6 +59,7 @@ class BeliefNet(nn.Module, ABC):
     schema: Schema | None = None
     classes = 0  # The labels that the top of the model has units for.
     _record: frozenset[str] | None = None  # The stages that have been trained, or None if the weights came without.
+    _summary: Mixture | None = None  # For an RBM that has been trained, where its data lay. It stays on the CPU.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -194,15 +196,18 @@ class BeliefNet(nn.Module, ABC):
         return state
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        # The record travels as metadata, as a module's version does, so that the keys stay those of the tensors.
+        # These travel as metadata, as a module's version does, so that the keys stay those of the parameters.
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._record is not None and hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["trained"] = sorted(self._record)
+        if self._summary is not None and hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["summary"] = self._summary._asdict()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
         if any(name.startswith(prefix) for name in state_dict):
             self._record = frozenset(local_metadata["trained"]) if "trained" in local_metadata else None
+            self._summary = Mixture.read(local_metadata["summary"]) if "summary" in local_metadata else None
 
     # Filling in gaps.
 

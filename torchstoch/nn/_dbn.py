@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .._checks import check_count
+from .._checks import check_count, check_finite
 from .._data.rows import as_labels, as_tensor
 from .._kernels.belief_nets.interface import Backend, States
+from .._modes.mixture import Mixture
+from .._modes.sampling import SampleRequest, sample_fields
 from .._units import BINARY, Units, build_units
 from ._belief_net import JOINT, BeliefNet, check_sizes, layer_stage
 from ._classifier import build_classifier
@@ -231,39 +233,56 @@ class DBN(BeliefNet):
     def sample(
         self,
         count: int,
-        steps: int = 10_000,
+        steps: int | None = None,
         *,
         label: Any = None,
+        temperature: float = 1.0,
+        data: Any = None,
         probabilities: bool = False,
         generator: torch.Generator | None = None,
+        progress: bool = True,
         backend: str = "auto",
     ) -> Tensor:
-        """Draw examples: sample the top RBM, then pass down once.
+        """Draw examples: sample the top RBM as `RBM.sample` does, then pass down once.
 
         Args:
             count: The number of examples.
             steps: As for `RBM.sample`.
             label: In a net with `classes`, the class of all the examples, or a list with that of each.
+            temperature: As for `RBM.sample`. Each layer below is drawn at it too.
+            data: As for `RBM.sample`.
             probabilities: As for `RBM.sample`.
             generator: As for `RBM.gibbs`.
+            progress: As for `RBM.sample`.
             backend: As for `RBM.gibbs`.
         """
-        engine = self._backend("torch", generator)
-        options: dict[str, Any] = {"generator": generator, "backend": backend}
+        request = SampleRequest.checked(count, steps, temperature, progress)
+        check_finite(self)
+        engine = self._backend(backend, generator)
+        stack = self._stack()
+        summary = stack.summary(engine, None if data is None else self._rows(data))
         if label is None:
-            activities = self.top.sample(count, steps, probabilities=probabilities and not self.generative, **options)
+            units, fields = sample_fields(engine, stack.top_weights, stack.top_units, summary, request)
         else:
-            labels = self._labels_for("label")
-            wanted = as_tensor(label, "label").cpu()
-            count = check_count("count", count)
-            wanted = as_labels(wanted if wanted.ndim else wanted.expand(count), count, self.classes)
-            activities = self.top.weight.new_empty(count, labels.features)
-            for each in wanted.unique().tolist():
-                is_wanted = wanted == each
-                activities[is_wanted] = RBM._of(labels.clamped(each)).sample(int(is_wanted.sum()), steps, **options)
-        for _, down, units in reversed(self._pairs()):
-            fields = down(activities[:, : down.weight.shape[1]])
-            if probabilities and down is self.generative[0]:
-                return units.moments(fields)[0]
-            activities = units.values(engine.draw_at(fields, units), self._like.dtype)
-        return activities
+            units = BINARY
+            fields = self._labelled_fields(engine, label, summary, request)
+        for _, down, lower_units in reversed(self._pairs()):
+            upper = engine.to_tensor(engine.draw_at(fields, units), fields.shape[1])[:, : down.weight.shape[1]]
+            units, factor = lower_units.frozen(engine.cast).tempered(request.temperature)
+            fields = engine.cast(down(upper.to(self._like.dtype))) * factor
+        if probabilities:
+            return units.moments(fields)[0].to(self._like.dtype)
+        return units.values(engine.to_tensor(engine.draw_at(fields, units), fields.shape[1]), self._like.dtype)
+
+    def _labelled_fields(self, backend: Backend, label: Any, summary: Mixture | None, request: SampleRequest) -> Tensor:
+        """Return the fields of the layer below the top, for draws with the label units held."""
+        labels = self._labels_for("label")
+        wanted = as_tensor(label, "label").cpu()
+        wanted = as_labels(wanted if wanted.ndim else wanted.expand(request.size), request.size, self.classes)
+        fields = torch.empty(request.size, labels.features, device=backend.device, dtype=backend.dtype)
+        for each in wanted.unique().tolist():
+            is_wanted = wanted == each
+            own_summary = None if summary is None else labels.clamped_summary(summary, each)
+            own_request = request._replace(size=int(is_wanted.sum()))
+            fields[is_wanted] = sample_fields(backend, labels.clamped(each), BINARY, own_summary, own_request)[1]
+        return fields

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear, one_hot
 
 from .._kernels.belief_nets.interface import Backend, States
+from .._modes.mixture import Mixture
 from .._units import Weights, softplus
 
 COPIES = 2  # A lone unit among hundreds of features would need huge weights to be heard.
@@ -47,6 +48,12 @@ class Labels:
         own_units = slice(self.features + label, None, self.classes)
         hidden_bias = self.top.bias + self.top.weight[:, own_units].sum(1)
         return Weights(self.top.weight[:, : self.features], hidden_bias, self.top.input_bias[: self.features])
+
+    def clamped_summary(self, summary: Mixture, label: int) -> Mixture:
+        """Return the summary of the features alone, with the components weighed by how much of `label` each has."""
+        counts = summary.counts * summary.means[:, self.features + label]
+        is_kept = counts >= counts.mean()
+        return Mixture(summary.means[is_kept, : self.features], counts[is_kept].clamp(min=1))
 
     @torch.no_grad()
     def join(self, backend: Backend, features: States, labels: Tensor | None) -> States:

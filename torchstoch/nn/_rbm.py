@@ -11,6 +11,7 @@ from .._checks import check_count, check_finite, memory_advice
 from .._data.frames import is_frame
 from .._data.rows import as_mask, as_tensor
 from .._kernels.belief_nets.interface import Backend, Machine, States
+from .._modes.sampling import SampleRequest, sample_fields
 from .._units import BINARY, Units, Weights, build_units, softplus
 from ._belief_net import BeliefNet, layer_stage
 from ._inputs import as_units, as_values
@@ -90,14 +91,6 @@ class RBM(BeliefNet):
     def _empty(cls, sizes: list[int], options: dict[str, Any]) -> Self:
         return cls(*sizes, **options, device="meta")
 
-    @classmethod
-    def _of(cls, weights: Weights) -> Self:
-        """Return a binary RBM that has these weights, outside any graph."""
-        rbm = cls._empty(list(weights.weight.shape[::-1]), {})
-        tensors: dict[str, Any] = dict(zip(("weight", "hidden_bias", "visible_bias"), weights, strict=True))
-        rbm.load_state_dict({name: value.detach().contiguous() for name, value in tensors.items()}, assign=True)
-        return rbm
-
     @property
     def n_hidden(self) -> int:
         """The number of hidden units."""
@@ -145,6 +138,7 @@ class RBM(BeliefNet):
     def reset_parameters(self) -> None:
         """Start again with small random weights, and with zero biases, which training sets from the data."""
         self._record = frozenset()
+        self._summary = None
         if self.weight.is_meta:  # Drawing on the meta device would import half a second of PyTorch.
             return
         nn.init.normal_(self.weight, std=INITIAL_WEIGHT_SD)
@@ -267,32 +261,39 @@ class RBM(BeliefNet):
     def sample(
         self,
         count: int,
-        steps: int = 10_000,
+        steps: int | None = None,
         *,
+        temperature: float = 1.0,
+        data: Any = None,
         probabilities: bool = False,
         generator: torch.Generator | None = None,
+        progress: bool = True,
         backend: str = "auto",
     ) -> Tensor:
-        """Draw `count` examples from independent chains that start at noise, not at data.
+        """Draw `count` examples from the model's own distribution, with each mode in its share.
 
-        The first half of the sweeps cools the chains from fair coins to the model, because a chain that is
-        dropped straight in can stay in whichever mode is nearest.
+        Chains are annealed from a mixture that covers the modes, resampled by their importance weights, and moved
+        apart again by sweeps and jumps. The mixture is the summary that `fit` left in the model, with any modes that
+        a search adds. If the weights are too uneven to vouch for the shares, there is a warning.
 
         Args:
-            count: The number of chains.
-            steps: The sweeps of each chain.
+            count: The number of examples.
+            steps: The sweeps of each chain; by default 1,000, 3,000 or 10,000, as the weights show the need.
+            temperature: Draw from P(v, h) to the power 1 / `temperature`. Below 1 the examples are more typical, and
+                the deepest modes gain.
+            data: Rows like those the model was trained on, to summarise in place of the model's own summary. They
+                help where `fit` left none, as with weights that were set by hand. No chain starts at a row.
             probabilities: Return the last E[v | h] in place of a draw, as pictures usually show.
             generator: As for `gibbs`.
+            progress: Show a bar for work that takes over a second.
             backend: As for `gibbs`.
         """
-        count = check_count("count", count)
-        steps = check_count("steps", steps)
+        request = SampleRequest.checked(count, steps, temperature, progress)
         check_finite(self)
         engine = self._backend(backend, generator)
-        machine = self._machine(engine)
-        coins = engine.draw_at(self.weight.new_zeros(count, self._widths()[0]), self._units)
-        cooled, _ = machine.anneal(coins, torch.linspace(0, 1, steps // 2 + 1), torch.zeros_like(self.visible_bias))
-        hidden = machine.up.sample(machine.gibbs(cooled, steps - steps // 2 - 1))
+        summary = self._stack().summary(engine, None if data is None else self._rows(data))
+        weights = Weights(self.weight, self.hidden_bias, self.visible_bias)
+        units, fields = sample_fields(engine, weights, self._units, summary, request)
         if probabilities:
-            return self.visible_mean(engine.to_tensor(hidden, self.n_hidden))
-        return self._values(engine, machine.down.sample(hidden))
+            return units.moments(fields)[0].to(self.weight.dtype)
+        return self._values(engine, engine.draw_at(fields, units))

@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
 
+from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Backend, Layer, Machine, States
+from .._modes.clusters import LEAST_ROWS, find_clusters, pick_rows
+from .._modes.mixture import Mixture
 from .._units import Units, Weights
 from ._labels import Labels
 
@@ -84,3 +87,14 @@ class Stack:
         for samplers in self.samplers(backend):
             data = samplers.up.sample(data)
         return self.with_labels(backend, data)
+
+    def summary(self, backend: Backend, rows: Rows | None = None) -> Mixture | None:
+        """Return a summary of the top RBM's visible states: for `rows`, or else the one that it keeps, if it fits."""
+        width = self.top.weight.shape[1]
+        if rows is None or len(rows) < LEAST_ROWS:
+            kept = self.top._summary
+            return kept if kept is not None and kept.means.shape[1] == width else None
+        generator = backend.cpu_generator()
+        picks = pick_rows(len(rows), max(width, rows.width), generator)
+        activities = backend.to_tensor(self.lift(backend, rows.draw(backend, picks)), width)
+        return find_clusters(activities, self.top_units, generator).summary

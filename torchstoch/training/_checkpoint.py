@@ -1,5 +1,6 @@
 """When a run is written to its checkpoint, and whether a checkpoint belongs to a run."""
 
+import tempfile
 import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, replace
@@ -77,6 +78,15 @@ class Checkpoint:
         check_same_run(self.path, theirs, self.identity)
         model.load_state_dict(self.model.state_dict())
         return settings
+
+    def check_writable(self) -> None:
+        """Fail now if the file's folder cannot be written to."""
+
+        def touch() -> None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path.parent).close()
+
+        self.processes.from_leader(touch)
 
     def rewind(self, model: BeliefNet) -> None:
         """Give `model` the weights in the file, by which a later call will know it."""

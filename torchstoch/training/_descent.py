@@ -1,24 +1,36 @@
 """The loop of RBMs and DBNs: steps in blocks, and between blocks the average, the history and the checkpoint."""
 
+import sys
+from collections.abc import Collection
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
+from .._data.rows import Rows
 from .._seeds import derive_seed, private_rng
 from .._storage.identities import check_same_run
+from .._warn import warn
 from ..nn import DBN, RBM
 from ..nn._belief_net import JOINT
+from ._balance import LONG_RUN, calibrate, effort_for, needs_renewal, renew, share_error
 from ._batches import BatchOrder
+from ._decay import DecayTrials, is_worth_trying
 from ._gaps import GapChains
-from ._monitor import Probe, is_sound
+from ._held_out import better_of, validation_lead
+from ._monitor import VALIDATION_ROWS, Probe, is_sound
 from ._optimizers import check_storable, describe
 from ._run import Record, Run, Saved
 from ._schedule import Blocks, Schedule
 from ._settings import Constants, Settings
-from ._stages import build_stage
+from ._stages import EXAMPLES, Stage, build_stage, working_copy
 from ._trainer import Trainer
+
+_VISITS_FOR_AN_EXAMPLE = 40  # A short run clusters fewer rows, so that this stays a small part of its time.
+_LEAST_EXAMPLES = 1000
+_WRONG_SHARE = 0.1
 
 
 class Descent(Run):
@@ -29,6 +41,8 @@ class Descent(Run):
     model: RBM | DBN
     settings: Settings
     trainer: Trainer
+    best: dict[str, Any] | None = None  # From `better_of`.
+    is_trial = False
 
     def _train_stage(self, name: str, saved: Saved) -> None:
         settings = self.settings
@@ -41,7 +55,7 @@ class Descent(Run):
         with tqdm(desc=name, total=blocks.steps, initial=done, unit="step", disable=not self.progress) as bar:
             self.backend.reseed(derive_seed(seed, "start"))
             self._begin(name, blocks.steps, saved)
-            while done < blocks.steps:
+            while done < blocks.steps and not self.is_stopped:
                 block = blocks.after(done)
                 epoch, record_step = blocks.next_record(done)
                 self.backend.reseed(derive_seed(seed, "block", done))
@@ -49,14 +63,100 @@ class Descent(Run):
                     self._run_block(order.batches(block))
                 done = block.stop
                 bar.update(len(block))
+                if self._is_renewal_due(block, blocks.steps):
+                    renew(self.trainer.stage, self.rows)
+                    self.trainer.catch_up()
                 if done == record_step:
-                    scores = self._publish(with_validation=True)
-                    self._add_to_history({"stage": name, "epoch": epoch} | scores)
-                    status = f"epoch {epoch}/{blocks.epochs}, pseudo-likelihood {scores['pseudo_likelihood']:.1f}"
-                    bar.set_postfix_str(status, refresh=False)
+                    score = self._record(epoch, blocks.steps)["pseudo_likelihood"]
+                    bar.set_postfix_str(f"epoch {epoch}/{blocks.epochs}, pseudo-likelihood {score:.1f}", refresh=False)
                 if self._is_save_due(done == blocks.steps):
-                    self._publish()
+                    if done != record_step:
+                        self._publish()
                     self._save(name, done, self._state())
+
+    def _is_renewal_due(self, block: range, steps: int) -> bool:
+        period = self.settings.renewal_steps
+        return block.start // period < block.stop // period and block.stop < steps and needs_renewal(self.trainer.stage)
+
+    def _record(self, epoch: int, steps: int) -> Record:
+        """Publish the average, finish the model if training ends here, and add to the history."""
+        stage = self.trainer.stage
+        is_last_stage = stage.name == self.stages[-1]
+        is_last = is_last_stage and self.trainer.steps == steps
+        record = {"stage": stage.name, "epoch": epoch} | self._publish(with_validation=True)
+        if is_last_stage and self.validation is not None:
+            self.best = better_of(self.best, record, self.model)
+        if stage.clustering is not None:
+            self.backend.reseed(derive_seed(self.settings.seed, "shares", self.backend.processes.rank))
+            record["share_error"] = share_error(self._stage_at(self.model), stage, self.rows, steps)
+        if is_last:
+            record |= self._finish(epoch)
+        self._add_to_history(record)
+        if self.is_stopped and stage.is_top and not is_last:
+            self.history[-1] |= self._finish(epoch)
+        return record
+
+    def _stage_at(self, model: RBM | DBN) -> Stage:
+        """Return the present stage, with no chains, of a copy of `model`."""
+        stage = build_stage(self.trainer.stage.name, working_copy(model, self.backend), self.backend, self.settings)
+        stage.clustering = self.trainer.stage.clustering
+        if self.rows.known is not None:
+            stage.build_learners()
+            stage.gap_chains = self.trainer.stage.gap_chains
+        return stage
+
+    @torch.inference_mode(False)
+    def _finish(self, epoch: int) -> Record:
+        """Calibrate the model, or an earlier one if that is better on the validation rows, and say what was done."""
+        if self.trainer.stage.clustering is None:
+            return {}
+        steps = self.trainer.steps
+        self.backend.reseed(derive_seed(self.settings.seed, "finish", self.backend.processes.rank))
+        stage = self._stage_at(self.model)
+        error = calibrate(stage, self.rows, steps, self.progress)
+        kept_epoch = epoch
+        if self.validation is not None and self.best is not None and self.best["epoch"] < epoch:
+            earlier = self._stage_at(self.model)
+            earlier.model.load_state_dict(self.best["weights"])
+            earlier_error = calibrate(earlier, self.rows, steps, self.progress)
+            if (lead := validation_lead(earlier, stage, self.validation, effort_for(steps))) > 0:
+                stage = earlier
+                error = earlier_error
+                kept_epoch = self.best["epoch"]
+                self._say(f"kept the model of epoch {kept_epoch}, which is {lead:.2f} nats better on validation rows")
+        stage.complete()
+        self.model.load_state_dict(stage.model.state_dict(), strict=False)
+        if error is not None and error > _WRONG_SHARE and steps >= LONG_RUN and not self.is_trial:
+            warn(
+                f"the model's share of one cluster of the data is off by {100 * error:.0f} points, and no change of "
+                "its biases mends that; give it more hidden units or more epochs"
+            )
+        return ({} if error is None else {"share_error": error}) | (
+            {} if self.validation is None else {"kept_epoch": kept_epoch}
+        )
+
+    def _say(self, message: str) -> None:
+        if self.progress:
+            tqdm.write(f"fit: {message}", file=sys.stderr)
+
+    def tune(self, left_out: Collection[str]) -> Settings:
+        """Choose the weight decay on held-out rows, if each row is visited often enough to be memorised."""
+        if "weight_decay" not in left_out or self.make_optimizer is not None:
+            return self.settings
+        if not is_worth_trying(self.model, self.rows, self.settings, self.backend.processes):
+            return self.settings
+        if self.checkpoint is not None:
+            self.checkpoint.check_writable()
+
+        def train(rbm: RBM, rows: Rows, settings: Settings) -> None:
+            trial = Descent(rbm, rows, None, settings, self.backend, None, None, None, progress=False)
+            trial.is_trial = True
+            trial.train()
+
+        trials = DecayTrials(self.model, self.rows, self.validation, self.settings, self.backend, train)
+        weight_decay = trials.choose(self.progress)
+        self._say(f"chose weight_decay={weight_decay:.2g} on held-out rows; pass it to skip the trials")
+        return replace(self.settings, weight_decay=weight_decay)
 
     def _run_block(self, batches: tuple[torch.Tensor, ...]) -> None:
         stage = self.trainer.stage
@@ -70,23 +170,17 @@ class Descent(Run):
             return nullcontext()
         return private_rng(derive_seed(self.settings.seed, "optimizer", *labels), self.backend.device)
 
-    def _working_copy(self) -> RBM | DBN:
-        state = self.model._plain_state()
-        for name, value in state.items():
-            state[name] = self.backend.cast(value).clone(memory_format=torch.contiguous_format)
-        twin = self.model._plain_twin()
-        twin.load_state_dict(state, assign=True)
-        return twin
-
     @torch.inference_mode(False)
     def _begin(self, name: str, steps: int, saved: Saved) -> None:
         """Make the stage's trainer, at its start or as `_state` left it."""
         settings = self.settings
-        stage = build_stage(name, self._working_copy(), self.backend, settings)
+        stage = build_stage(name, working_copy(self.model, self.backend), self.backend, settings)
         schedule = Schedule(steps, settings.lr_of(name) * stage.lr_factor(), settings.gibbs_steps, settings)
         self.trainer = Trainer(stage, schedule, settings.weight_decay)
         if saved is None:
-            stage.start(self.rows)
+            stage.start(
+                self.rows, min(max(steps * settings.batch_size // _VISITS_FOR_AN_EXAMPLE, _LEAST_EXAMPLES), EXAMPLES)
+            )
         else:
             tensors = stage.model.state_dict()
             for key, value in saved["state"]["iterate"].items():
@@ -119,6 +213,7 @@ class Descent(Run):
             "trainer": trainer | {"chains": torch.cat(self.backend.processes.gather(trainer["chains"]))},
             "optimizer": self.optimizer_description,
             "gap_chains": self._gap_chains(),
+            "best": self.best,
         }
 
     def _gap_chains(self) -> list[torch.Tensor]:
@@ -136,6 +231,7 @@ class Descent(Run):
         check_same_run(
             self.checkpoint.path, {"optimizer": state["optimizer"]}, {"optimizer": self.optimizer_description}
         )
+        self.best = state["best"]
         chains = state["trainer"]["chains"].chunk(processes.size)[processes.rank]
         self.trainer.load_state_dict(state["trainer"] | {"chains": chains})
         if state.get("gap_chains"):
@@ -149,13 +245,14 @@ class Descent(Run):
         seed = derive_seed(self.settings.seed, "monitor")
         probes = {"pseudo_likelihood": Probe.draw(stage, self.rows, seed)}
         if with_validation and self.validation is not None:
-            probes["validation_pseudo_likelihood"] = Probe.draw(stage, self.validation, seed)
+            # Runs with other seeds are scored on the same units, so that they can be compared.
+            probes["validation_pseudo_likelihood"] = Probe.draw(stage, self.validation, 0, VALIDATION_ROWS)
         with self.trainer.averaged():
-            scores = {name: probe.pseudo_likelihood(stage) for name, probe in probes.items()}
-            if not is_sound(stage, scores["pseudo_likelihood"]):
-                raise FloatingPointError(self._divergence(scores["pseudo_likelihood"]))
+            scores = {name: probe.scores(stage) for name, probe in probes.items()}
+            if not is_sound(stage, scores["pseudo_likelihood"].rbm):
+                raise FloatingPointError(self._divergence(scores["pseudo_likelihood"].rbm))
             self.model.load_state_dict(stage.model.state_dict(), strict=False)
-        return scores
+        return {name: score.whole for name, score in scores.items()}
 
     def _divergence(self, score: float) -> str:
         name = self.trainer.stage.name

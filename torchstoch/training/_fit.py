@@ -52,6 +52,10 @@ def fit(
     weights. Each step is that of `PCD`. The biases of a new model are first set from the data; otherwise training goes
     on from the model as it is.
 
+    The rows are clustered first. Chains jump between the model's modes, and at the end its biases are tilted until
+    each cluster has the share that it has in the data. The model keeps a summary for `sample` and `log_likelihood`:
+    at most 32 means, each of at least 10 rows.
+
     A SigmoidBeliefNet's weights are sampled. An epoch is then a Gibbs sweep, by default 60 for 60,000 rows and up to
     400 for fewer; single layers see at most 10,000 rows; and the net is left at the mean and sd of the second half of
     the sweeps. It takes none of the arguments from `batch_size` to `optimizer`, nor `labels`, `mask` or `validation`.
@@ -76,7 +80,8 @@ def fit(
             √(batch_size / 250) for smaller batches. A first layer of Gaussian units takes at most 30 / √(weights)
             of it.
         joint_lr: The same for up-down training; by default 0.005, and less for smaller batches.
-        weight_decay: The L2 penalty; by default 0.01 √(visible × hidden units) / rows, and at least 1e-4.
+        weight_decay: The L2 penalty; by default 0.01 √(visible × hidden units) / rows, and at least 1e-4. For a new
+            model and a run of 100 epochs and 1,000 steps or more, short trials on held-out rows choose it from there.
         eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage;
             by default 30.
         optimizer: A function that takes a list of parameters and returns any optimizer for them, wrapped or not. It is
@@ -86,10 +91,11 @@ def fit(
             `PolyakAveraging(CenteredAdam(parameters))`.
         seed: For a repeatable run from the same initial weights; by default that of the checkpoint, or one drawn
             from PyTorch's global generator.
-        validation: Held-out rows, to be scored in the history. NaN marks a gap.
+        validation: Held-out rows, to be scored in the history and to choose `weight_decay`. If an earlier model of
+            the last stage has an evidently higher likelihood on them, that one is kept. NaN marks a gap.
         validation_mask: In its place, True where a value of `validation` is known.
         callback: Called with each record, when `model` holds that moment's averaged weights. Numbers in a dict that
-            it returns are added to the record.
+            it returns are added to the record. If it raises StopIteration, training ends there.
         checkpoint: A file that is rewritten, atomically, about once a second. If it exists, the same call resumes
             from it and ends exactly as an unbroken run would. A checkpoint of other settings, data or
             starting weights is refused. After an interruption, `model` holds the checkpoint's weights.
@@ -101,8 +107,9 @@ def fit(
 
     Returns:
         The history: for each epoch (or up to 100 of them a stage), a dict of its `stage`, `epoch`, `seconds` and
-        `pseudo_likelihood`, and with `validation` its `validation_pseudo_likelihood`. A SigmoidBeliefNet has
-        `log_probability_given_hidden` and `units_in_use` in their place.
+        `pseudo_likelihood`, and of `share_error`, the largest gap between a cluster's share in the model and in the
+        data. With `validation` it has `validation_pseudo_likelihood`, and the last has the `kept_epoch`. A
+        SigmoidBeliefNet has `log_probability_given_hidden` and `units_in_use` in place of these measures.
 
     Raises:
         FloatingPointError: If training diverges. The model and the checkpoint keep their last sound weights.
@@ -170,8 +177,12 @@ def fit(
     given = {name: value for name, value in arguments.items() if value is not None}
     settings = plan.settings_type.choose(model, count, skips_layers, seed, **given)
     check_alike(processes, asdict(settings))
+    shows_bar = progress and processes.is_leader
+    run = plan(model, rows, held_out, settings, engine, optimizer, store, callback, shows_bar)
+    left_out = arguments.keys() - given.keys() - set(plan.unsupported)
+    if resumed is None:
+        run.settings = run.tune(left_out)
     if store is not None:
         constants = [constant.name for constant in fields(plan.constants_type)]
-        settings = store.begin(model, settings, constants, arguments.keys() - given.keys() - set(plan.unsupported))
-    shows_bar = progress and processes.is_leader
-    return plan(model, rows, held_out, settings, engine, optimizer, store, callback, shows_bar).train()
+        run.settings = store.begin(model, run.settings, constants, left_out)
+    return run.train()

@@ -110,8 +110,10 @@ class Gibbs(Run):
                     score = {"log_probability_given_hidden": float(log_prob), "units_in_use": used}
                     self._add_to_history({"stage": name, "epoch": sweep} | score)
                     bar.set_postfix_str(f"log p(v | h) {float(log_prob):.1f}, {used} units in use", False)
-                if is_saved:
+                if is_saved or (self.is_stopped and self.checkpoint is not None):
                     self._save(name, sweep, self.chain.state_dict() | {"sums": [each.cpu() for each in sums]})
+                if self.is_stopped:
+                    return
 
     @torch.no_grad()
     def _start(self, layer: int | None, seed: int) -> Chain:

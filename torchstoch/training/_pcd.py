@@ -295,7 +295,7 @@ class PCD:
             )
 
     def _check_sound(self, rows: Rows) -> None:
-        score = Probe.draw(self._stage, rows, self._seed).pseudo_likelihood(self._stage)
+        score = Probe.draw(self._stage, rows, self._seed).scores(self._stage).rbm
         if not is_sound(self._stage, score):
             raise FloatingPointError(
                 f"training diverged by step {self.steps_taken}, at a pseudo-likelihood of {score:.3g}; "

@@ -6,7 +6,7 @@ and a resumed run repeats an unbroken one exactly.
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -50,15 +50,24 @@ class Run(ABC):
     callback: Callback | None
     progress: bool
     history: list[Record] = field(default_factory=list)
+    is_stopped: bool = False  # By the callback.
+
+    def tune(self, left_out: Collection[str]) -> Any:
+        """Return the settings for a new run, after trying out any that were `left_out` and depend on the data."""
+        return self.settings
 
     @abstractmethod
     def _train_stage(self, name: str, saved: Saved) -> None:
         """Train one stage, from its start or from what `_save` wrote."""
 
+    @property
+    def stages(self) -> list[str]:
+        layers = len(self.model.sizes) - 1 if self.settings.epochs else 0
+        return [layer_stage(index) for index in range(layers)] + ([JOINT] if self.settings.joint_epochs else [])
+
     def train(self) -> list[Record]:
         """Run every stage, or what the checkpoint has left of them."""
-        layers = len(self.model.sizes) - 1 if self.settings.epochs else 0
-        names = [layer_stage(index) for index in range(layers)] + ([JOINT] if self.settings.joint_epochs else [])
+        names = self.stages
         self.started = time.perf_counter()
         saved = None if self.checkpoint is None else self.checkpoint.saved
         if saved is not None:
@@ -68,6 +77,8 @@ class Run(ABC):
         try:
             for name in names:
                 self._train_stage(name, saved if name == names[0] else None)
+                if self.is_stopped:
+                    break
         except BaseException:
             if self.checkpoint is not None:
                 self.checkpoint.rewind(self.model)
@@ -75,17 +86,20 @@ class Run(ABC):
         return self.history
 
     def _add_to_history(self, record: Record) -> None:
-        def complete() -> Record:
+        def complete() -> tuple[Record, bool]:
             timed = record | {"seconds": time.perf_counter() - self.started}
-            extra = None if self.callback is None else self.callback(dict(timed))
-            return timed | (
-                {str(key): float(value) for key, value in extra.items()} if isinstance(extra, Mapping) else {}
-            )
+            try:
+                extra = None if self.callback is None else self.callback(dict(timed))
+            except StopIteration:
+                return timed, True
+            added = {str(key): float(value) for key, value in extra.items()} if isinstance(extra, Mapping) else {}
+            return timed | added, False
 
-        self.history.append(self.backend.processes.from_leader(complete))
+        record, self.is_stopped = self.backend.processes.from_leader(complete)
+        self.history.append(record)
 
     def _is_save_due(self, is_last: bool) -> bool:
-        return self.checkpoint is not None and (is_last or self.checkpoint.is_due())
+        return self.checkpoint is not None and (is_last or self.is_stopped or self.checkpoint.is_due())
 
     def _save(self, name: str, done: int, state: dict[str, Any]) -> None:
         assert self.checkpoint is not None

@@ -36,6 +36,10 @@ class Constants:
         start_rows: The most rows from which the biases of binary units are set.
         block_steps: The steps between two additions to the default average. Neighbours are too alike to add all.
         records: The most records of a stage in the history.
+        crosses_modes: Whether the data is clustered first, for the start, the jumps and the calibration.
+        jump_steps: The steps between jumps if the data has no gaps. With gaps, every step has one.
+        renewal_steps: The steps between renewals of the chains, if the data has gaps and jumps are seldom accepted.
+        distant_gap: Clusters that are so many standard deviations apart start with a hidden unit each.
     """
 
     square_decay: float = 0.999
@@ -48,6 +52,10 @@ class Constants:
     start_rows: int = 20_000
     block_steps: int = 32
     records: int = 100
+    crosses_modes: bool = True
+    jump_steps: int = 16
+    renewal_steps: int = 128
+    distant_gap: float = 10.0
 
 
 def default_lr(batch_size: int, largest: float = LR) -> float:

@@ -9,12 +9,19 @@ from torch import Tensor
 
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Backend, Contrast, LayerLearner, Learner, Negatives, States
+from .._modes.clusters import LEAST_ROWS, Clustering, find_clusters, pick_rows
+from .._modes.jumps import Jumps
+from .._modes.mixture import Mixture
+from .._modes.start import embed_clusters, fit_units
 from .._units import BINARY, Units, Weights
 from ..nn import DBN, RBM
 from ..nn._belief_net import JOINT, layer_stage
 from ._gaps import Filler, GapChains
 from ._settings import Constants
 from ._summary import DataSummary, Piece
+
+EXAMPLES = 4096
+"""The rows that are clustered, unless a run is short."""
 
 
 class Comparison(NamedTuple):
@@ -37,6 +44,17 @@ def stage_names(model: RBM | DBN) -> list[str]:
     return [*layers, JOINT] if len(layers) > 1 else layers
 
 
+@torch.inference_mode(False)
+def working_copy(model: RBM | DBN, backend: Backend) -> RBM | DBN:
+    """Return a copy of `model`, of the library's own class, on the back end's device and in its dtype."""
+    state = model._plain_state()
+    for name, value in state.items():
+        state[name] = backend.cast(value).clone(memory_format=torch.contiguous_format)
+    twin = model._plain_twin()
+    twin.load_state_dict(state, assign=True)
+    return twin
+
+
 def build_stage(name: str, model: RBM | DBN, backend: Backend, constants: Constants) -> "Stage":
     if name == JOINT:
         return JointStage(model, backend, constants)
@@ -53,16 +71,23 @@ class Stage(ABC):
         weights: Those of each learner, the RBM's first.
         units: The kind of the RBM's visible units, whose own parameters are trained too.
         has_labels: Whether label units are among those.
+        has_moving_examples: Whether the layers below the RBM are trained too, so that its data changes.
         chains: The hidden states of the persistent chains.
         lower_limits: For the parameters of `units`, by name.
+        depth: The number of directed pairs below the RBM.
+        clustering: Of the RBM's visible states for the data, as they were at the start.
     """
 
     name: str
     weights: list[Weights]
     units: Units = BINARY
     has_labels = False
+    has_moving_examples = False
     chains: States
     gap_chains: GapChains | None = None
+    depth: int
+    clustering: Clustering | None = None
+    jumps: Jumps
 
     def __init__(self, model: RBM | DBN, backend: Backend, constants: Constants) -> None:
         self.model = model
@@ -90,9 +115,60 @@ class Stage(ABC):
         for learner in self.learners:
             learner.refresh()
 
+    @property
+    def is_top(self) -> bool:
+        """Whether the RBM is the one that the model samples from."""
+        return self.depth == len(self.stack.directed)
+
     @abstractmethod
-    def start(self, rows: Rows) -> None:
-        """Set from the data whatever parameters have been neither trained nor set by hand."""
+    def start(self, rows: Rows, examples: int = EXAMPLES) -> None:
+        """Set from the data whatever has been neither trained nor set by hand, and cluster so many `examples`."""
+
+    def examples(self, rows: Rows, most: int) -> Tensor:
+        """Return the RBM's visible activities for rows of all the processes, on the CPU, by the model as it is now."""
+        return self._examples_at(rows, self._pick(rows, most), fills_gaps=True)
+
+    def _examples_at(self, rows: Rows, picks: Tensor, fills_gaps: bool) -> Tensor:
+        states = self.read(rows, picks) if fills_gaps else rows.draw(self.backend, picks)
+        for pair in self.stack.directed[: self.depth]:
+            states = pair.samplers(self.backend).up.sample(states)
+        if self.has_labels:
+            states = self.stack.with_labels(self.backend, states, self.labels(rows, picks))
+        return self._gather(states, self.weights[0].weight.shape[1])
+
+    def _pick(self, rows: Rows, most: int) -> Tensor:
+        widest = max(self.model._widths())
+        count = self.backend.processes.portion(most)
+        return rows.spread(rows.count)[pick_rows(rows.count, widest, self.backend.cpu_generator(), count)]
+
+    def _gather(self, states: States, width: int) -> Tensor:
+        return torch.cat(self.backend.processes.gather(self.backend.to_tensor(states, width).cpu()))
+
+    def _find_clusters(self, activities: Tensor, units: Units, repeats: Tensor, are_codes: bool = False) -> Clustering:
+        generator = self.backend.cpu_generator()
+        return self.backend.processes.from_leader(
+            lambda: find_clusters(activities, units, generator, repeats, are_codes)
+        )
+
+    def cluster(self, rows: Rows, most: int, fills_gaps: bool) -> Tensor:
+        """Set `clustering`, and return the examples. Too few rows get none, as their mean would give them away."""
+        picks, repeats = self._pick(rows, most).unique(return_counts=True)
+        repeats = torch.cat(self.backend.processes.gather(repeats))
+        examples = self._examples_at(rows, picks, fills_gaps)
+        if len(examples) < LEAST_ROWS:
+            return examples
+        are_codes = False
+        if self.depth:
+            data = self._gather(rows.draw(self.backend, picks), rows.width)
+            are_codes = self._find_clusters(data, self.model._units, repeats).has_gaps
+        self.clustering = self._find_clusters(examples, self.units, repeats, are_codes)
+        return examples
+
+    def jump(self, data: States, labels: Tensor | None) -> None:
+        """Fit the proposal to these data, and offer each chain a jump. `chains` changes in place."""
+        machine = self.rbm.machine
+        self.jumps.follow(machine.up.sample(self.lift(data, labels)))
+        self.chains[:] = self.jumps.jump(machine, self.chains)
 
     def start_chains(self, rows: Rows, count: int) -> None:
         picks = rows.spread(count)
@@ -139,6 +215,8 @@ class Stage(ABC):
     def complete(self) -> None:
         """Make the rest of the model agree with the trained parameters, and record that they have been trained."""
         self.model._mark_trained(self.name)
+        if self.is_top and self.clustering is not None:
+            self.stack.top._summary = self.clustering.summary
 
 
 class LayerStage(Stage):
@@ -147,6 +225,7 @@ class LayerStage(Stage):
     def __init__(self, model: RBM | DBN, backend: Backend, constants: Constants, index: int) -> None:
         super().__init__(model, backend, constants)
         self.name = layer_stage(index)
+        self.depth = index
         directed = self.stack.directed
         self.pair = directed[index] if index < len(directed) else None
         self.weights = [self.stack.top_weights if self.pair is None else self.pair.as_rbm]
@@ -155,17 +234,26 @@ class LayerStage(Stage):
         self.below = [pair.samplers(backend) for pair in directed[:index]]
 
     @torch.no_grad()
-    def start(self, rows: Rows) -> None:
+    def start(self, rows: Rows, examples: int = EXAMPLES) -> None:
         _, hidden_bias, visible_bias = self.weights[0]
         assert visible_bias is not None
         is_new = not (self.model._has_trained(self.name) or hidden_bias.any() or visible_bias.any())
-        if not is_new and next(self.units.parameters(), None) is None:
+        are_units_new = not any(parameter.any() for parameter in self.units.parameters())
+        if is_new or next(self.units.parameters(), None) is not None:
+            summary = DataSummary(lambda: self._pieces(rows), self.backend.processes)
+            if is_new:
+                hidden_bias.fill_(self.constants.hidden_bias)
+                visible_bias.copy_(self.units.start(summary))
+            limits = self.units.lower_limits(summary)
+            self.lower_limits = {name: self.backend.cast(limit) for name, limit in limits.items()}
+        if not self.constants.crosses_modes:
             return
-        summary = DataSummary(lambda: self._pieces(rows), self.backend.processes)
-        if is_new:
-            hidden_bias.fill_(self.constants.hidden_bias)
-            visible_bias.copy_(self.units.start(summary))
-        self.lower_limits = {name: self.backend.cast(limit) for name, limit in self.units.lower_limits(summary).items()}
+        activities = self.cluster(rows, examples, fills_gaps=False)
+        if is_new and self.clustering is not None and self.clustering.gap > self.constants.distant_gap:
+            clusters = Mixture(*map(self.backend.cast, self.clustering.clusters))
+            if are_units_new:
+                fit_units(self.units, clusters, self.backend.cast(activities), self.lower_limits)
+            embed_clusters(self.weights[0], self.units, clusters)
 
     def _pieces(self, rows: Rows) -> Iterator[Piece]:
         """Real values are all read, for a rare outlier that the scale had missed would be thousands of sd out."""
@@ -203,10 +291,12 @@ class JointStage(Stage):
     """Up-down training: wake-sleep in the directed layers, which sleep on the top RBM's negative samples."""
 
     name = JOINT
+    has_moving_examples = True
 
     def __init__(self, model: RBM | DBN, backend: Backend, constants: Constants) -> None:
         super().__init__(model, backend, constants)
         pairs = self.stack.directed
+        self.depth = len(pairs)
         self.weights = [self.stack.top_weights, *(pair.upward for pair in pairs), *(pair.downward for pair in pairs)]
         self.has_labels = self.stack.labels is not None
 
@@ -220,11 +310,13 @@ class JointStage(Stage):
             self.generative.append(self.backend.layer_learner(pair.downward, outputs=pair.units))
         self.learners += [*self.recognition, *self.generative]
 
-    def start(self, rows: Rows) -> None:
+    def start(self, rows: Rows, examples: int = EXAMPLES) -> None:
         """Layers that have not been pre-trained start from the data as they would have then."""
         for index in range(len(self.stack.directed) + 1):
             if not (self.model._has_trained(JOINT) or self.model._has_trained(layer_stage(index))):
-                LayerStage(self.model, self.backend, self.constants, index).start(rows)
+                LayerStage(self.model, self.backend, self.constants, index).start(rows, examples)
+        if self.constants.crosses_modes:
+            self.cluster(rows, examples, fills_gaps=False)
 
     def lift(self, data: States, labels: Tensor | None = None) -> States:
         for learner in self.recognition:

@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Offsets, States, Step
+from .._modes.clusters import Clustering
+from .._modes.jumps import Jumps
 from .._units import Weights
 from ..optim import CenteredAdam, PolyakAveraging
 from ._optimizers import best_weights, centered_rule, check_optimizer, start_training
@@ -61,6 +63,7 @@ class Trainer:
         """Begin at the weights as they are now, with chains that start at the data."""
         self._build()
         self.stage.start_chains(rows, chains)
+        self.stage.jumps = Jumps(self.backend, len(self.stage.weights[0].bias))
 
     def _build(self) -> None:
         start_training(self.optimizer)
@@ -74,6 +77,7 @@ class Trainer:
         return {
             "steps": self.steps,
             "chains": self.backend.to_tensor(stage.chains, len(stage.weights[0].bias)).bool().cpu(),
+            "modes": None if stage.clustering is None else [stage.clustering.state_dict(), stage.jumps.state_dict()],
             "lower_limits": {name: limit.cpu() for name, limit in stage.lower_limits.items()},
             "offsets": [[offset.to("cpu", copy=True) for offset in offsets] for offsets in self.offsets],
             "optimizer": self.optimizer.state_dict(),
@@ -91,6 +95,11 @@ class Trainer:
         stage.lower_limits = {name: self.backend.cast(limit) for name, limit in state["lower_limits"].items()}
         self._build()
         stage.chains = self.backend.draw(state["chains"])
+        stage.jumps = Jumps(self.backend, len(stage.weights[0].bias))
+        if state["modes"] is not None:
+            clustering, jumps = state["modes"]
+            stage.clustering = Clustering.read(clustering)
+            stage.jumps.load_state_dict(jumps)
 
     def _versions(self) -> list[tuple[int, int]]:
         return [(parameter.data_ptr(), parameter._version) for parameter in self.parameters]
@@ -110,7 +119,15 @@ class Trainer:
 
     def sample(self, data: States, labels: Tensor | None = None) -> list[Comparison]:
         """Advance the chains, and draw all that the gradient needs."""
+        self._jump_if_due(data, labels)
         return list(self.stage.comparisons(data, self.schedule.sweeps_at(self.steps), labels))
+
+    def _jump_if_due(self, data: States, labels: Tensor | None) -> None:
+        clustering = self.stage.clustering
+        if clustering is not None and (
+            clustering.has_gaps or (self.steps + 1) % self.schedule.constants.jump_steps == 0
+        ):
+            self.stage.jump(data, labels)
 
     def backward(self, comparisons: list[Comparison]) -> None:
         """Add the gradient to each parameter's `.grad`."""
@@ -168,6 +185,7 @@ class Trainer:
             self.backward(self.sample(data, labels))
             self.update()
             return
+        self._jump_if_due(data, labels)
         self._set_lr()
         if self._is_default:
             self._fused_step(data, labels)

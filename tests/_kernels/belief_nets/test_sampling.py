@@ -85,7 +85,9 @@ def test_scores_match_float64(engine, inputs, outputs, scale):
 def test_annealing_weights_are_unbiased_even_on_a_coarse_path(engine):
     rbm, base = randomised(RBM(5, 4)), torch.randn(5)
     starts = engine.draw(base.sigmoid().expand(100_000, -1))
-    _, log_weights = machine_of(engine, rbm).anneal(starts, torch.tensor([0, 0.2, 0.5, 0.8, 1]), base)
+    _, log_weights = machine_of(engine, rbm).anneal(
+        starts, torch.tensor([0, 0.2, 0.5, 0.8, 1]), base[None], torch.zeros(len(starts), dtype=torch.long)
+    )
     base_log_z = np.logaddexp(0, base.numpy()).sum() + 4 * np.log(2)
     ratios = (log_weights + base_log_z - enumeration.log_partition(rbm)).exp()
     assert abs(ratios.mean() - 1) < MOST_STANDARD_ERRORS * ratios.std() / len(ratios) ** 0.5 < 0.05
@@ -95,7 +97,7 @@ def test_states_passed_in_are_not_changed(engine):
     machine, bits = machine_of(engine, randomised(RBM(40, 8))), torch.rand(10, 40).round()
     states = engine.draw(bits)
     machine.gibbs(states, 3)
-    machine.anneal(states, torch.linspace(0, 1, 3), torch.zeros(40))
+    machine.anneal(states, torch.linspace(0, 1, 3), torch.zeros(1, 40), torch.zeros(len(states), dtype=torch.long))
     assert torch.equal(bits_of(engine, states, 40), bits)
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from ..._processes import ProcessGroup
 from ..._units import BINARY, Units, Weights
 
+_UNIFORM_BITS = 23  # As many as float32 can add without rounding.
+
 States = Any
 """Rows of activities in a back end's own format, which has `len` and can be sliced by row."""
 
@@ -118,8 +120,14 @@ class Machine(ABC):
         """Return F(v), of shape (rows,), in float64."""
 
     @abstractmethod
-    def anneal(self, visible: States, betas: Tensor, base: Tensor) -> tuple[States, Tensor]:
-        """Move chains along the energies (1 − β) E₀ + β E, where E₀ has only the visible biases `base`.
+    def hidden_free_energy(self, hidden: States) -> Tensor:
+        """Return F(h), with the visible units summed out, of shape (rows,), in float64."""
+
+    @abstractmethod
+    def anneal(self, visible: States, betas: Tensor, bases: Tensor, components: Tensor) -> tuple[States, Tensor]:
+        """Move chains along the energies (1 − β) E₀ + β E, where E₀ has only visible biases.
+
+        Those of chain i are `bases[components[i]]`. `components` is on the CPU.
 
         For each β after the first, a chain's weight is multiplied by the ratio of its unnormalised marginal
         at β to that at the β before, and the chain then makes one sweep at β. Returns the last states and the
@@ -214,6 +222,16 @@ class Backend(ABC):
     def draw(self, probabilities: Tensor, rows: Tensor | None = None) -> States:
         """Turn each entry of `probabilities[rows]` on with that probability. Zeros and ones stay as they are."""
 
+    def uniform(self, count: int) -> Tensor:
+        """Return so many numbers in (0, 1), made of the back end's own random bits."""
+        coins = torch.full((count, _UNIFORM_BITS), 0.5, device=self.device, dtype=self.dtype)
+        place_values = torch.logspace(-1, -_UNIFORM_BITS, _UNIFORM_BITS, 2, device=self.device, dtype=self.dtype)
+        return (self.to_tensor(self.draw(coins), _UNIFORM_BITS) * place_values).sum(1) + place_values[-1] / 2
+
+    def cpu_generator(self) -> torch.Generator:
+        """Return a new generator for work on the CPU, seeded from the back end's RNG."""
+        return torch.Generator().manual_seed(int(self.uniform(1) * 2**_UNIFORM_BITS))
+
     def draw_at(self, fields: Tensor, units: Units) -> States:
         """Draw states of `units` at these fields, of shape (rows, width)."""
         return self.draw(fields.sigmoid())
@@ -294,6 +312,13 @@ def check_weights(weights: Weights) -> Weights:
             "a weight has a row for each output or hidden unit, and a column for each input or visible unit"
         )
     return weights
+
+
+def check_bases(bases: Tensor, components: Tensor, width: int, chains: int) -> None:
+    """Refuse the bases of annealing unless each chain has one of the right width."""
+    is_listed = bool(((components >= 0) & (components < len(bases))).all())
+    if bases.shape[1:] != (width,) or components.shape != (chains,) or not is_listed:
+        raise ValueError(f"bases of shape {tuple(bases.shape)} do not give {width} biases to each of {chains} chains")
 
 
 def check_in_place(learned: Weights, squares: Weights, offsets: Offsets, device: torch.device) -> None:

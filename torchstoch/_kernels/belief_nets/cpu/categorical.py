@@ -30,13 +30,17 @@ class Columns(NamedTuple):
 
 
 class Tempering(NamedTuple):
-    """Fields are moved to `base` + `beta` (field − `base`). `base` is padded, and is not read if `beta` is 1."""
+    """Row i's fields are moved to base + `beta` (field − base), where base is `bases[components[i]]`.
 
-    base: Floats
+    `bases` is padded. Neither it nor `components` is read if `beta` is 1.
+    """
+
+    bases: Floats
+    components: NDArray[np.int64]
     beta: float
 
 
-UNTEMPERED = Tempering(np.empty(0, np.float32), 1.0)
+UNTEMPERED = Tempering(np.empty((0, 0), np.float32), np.empty(0, np.int64), 1.0)
 
 
 def columns_of(categories: list[int | None]) -> Columns:
@@ -55,15 +59,18 @@ def _block_count(rows: int, threads: int) -> int:
 
 
 @inline
-def _whole_fields(layer: Projection, tempering: Tempering, lists: Lists, tile_fields: Floats, fields: Floats) -> None:
+def _whole_fields(layer: Projection, lists: Lists, tile_fields: Floats, fields: Floats) -> None:
     for tile in range(len(layer.panels)):
         compute_fields(layer, tile, lists, tile_fields)
         for row in range(len(lists)):
-            field = load(tile_fields, (row,))
-            if tempering.beta != 1:
-                base = load(tempering.base, (tile * WIDTH,))
-                field = base + tempering.beta * (field - base)
-            store(fields, (row, tile * WIDTH), field)
+            store(fields, (row, tile * WIDTH), load(tile_fields, (row,)))
+
+
+@inline
+def _temper(tempering: Tempering, component: int, fields: Floats, row: int) -> None:
+    for at in range(0, fields.shape[1], WIDTH):
+        base = load(tempering.bases, (component, at))
+        store(fields, (row, at), base + tempering.beta * (load(fields, (row, at)) - base))
 
 
 @inline
@@ -106,8 +113,10 @@ def sample(
         noise = np.empty(len(off_weights), np.float32)
         lists = empty_lists(stop - start, inputs.shape[1])
         list_active(inputs, start, lists)
-        _whole_fields(layer, tempering, lists, np.empty((stop - start, WIDTH), np.float32), weights)
+        _whole_fields(layer, lists, np.empty((stop - start, WIDTH), np.float32), weights)
         for row in range(stop - start):
+            if tempering.beta != 1:
+                _temper(tempering, tempering.components[start + row], weights, row)
             _exponentiate(columns, weights, row, off_weights)
             for tile in range(len(noise) // WIDTH):
                 store(noise, (tile * WIDTH,), uniform(key.seed, key.tick, start + row, tile))
@@ -138,7 +147,7 @@ def predict(threads: int, layer: Projection, columns: Columns, inputs: Words, pr
         off_weights = np.zeros(-(-count // WIDTH) * WIDTH, np.float32)
         lists = empty_lists(stop - start, inputs.shape[1])
         list_active(inputs, start, lists)
-        _whole_fields(layer, Tempering(layer.bias, 1.0), lists, np.empty((stop - start, WIDTH), np.float32), weights)
+        _whole_fields(layer, lists, np.empty((stop - start, WIDTH), np.float32), weights)
         for row in range(stop - start):
             _exponentiate(columns, weights, row, off_weights)
             for column in range(count):
@@ -162,7 +171,7 @@ def score(
         off_weights = np.zeros(-(-count // WIDTH) * WIDTH, np.float32)
         lists = empty_lists(stop - start, inputs.shape[1])
         list_active(inputs, start, lists)
-        _whole_fields(layer, Tempering(layer.bias, 1.0), lists, np.empty((stop - start, WIDTH), np.float32), fields)
+        _whole_fields(layer, lists, np.empty((stop - start, WIDTH), np.float32), fields)
         for row in range(stop - start):
             for column in range(count):
                 peak = columns.off_fields[column]

@@ -11,9 +11,9 @@ from ...simd.philox import PhiloxRNG
 from . import categorical, sampling
 from .categorical import UNTEMPERED, Columns, Tempering
 from .layers import NumbaLayer, NumbaMachine
-from .layout import check_states, to_vector
+from .layout import check_states
 from .packed import PackedWeights
-from .sparse import NEVER_ON, Floats, Words
+from .sparse import Floats, Words
 
 
 class CategoricalLayer(NumbaLayer):
@@ -58,16 +58,15 @@ class CategoricalMachine(NumbaMachine):
             sampling.alternate(up, up, visible, hidden, probabilities, 1, self.rng.take(1))
         return visible
 
-    def anneal(self, visible: Words, betas: Tensor, base: Tensor) -> tuple[Words, Tensor]:
+    def anneal(self, visible: Words, betas: Tensor, bases: Tensor, components: Tensor) -> tuple[Words, Tensor]:
         visible = check_states(visible, self.up.input_tiles).copy()
         hidden = self.up.all_off(len(visible))
         log_weights = np.zeros(len(visible))
-        padded_base = to_vector(base.expand(self.packed.shape[1]), NEVER_ON)
-        path = betas.float().contiguous().numpy()
+        path = self._path(betas, bases, components, len(visible))
         # Given no downward panels, the binary kernel weighs the move and draws only the hidden units.
         biases_only = self.packed.down._replace(panels=self.packed.down.panels[:0])
-        for step in range(len(path) - 1):
-            move = sampling.Path(path[step : step + 2], padded_base)
+        for step in range(len(betas) - 1):
+            move = path._replace(betas=path.betas[step : step + 2])
             sampling.anneal(self.packed.up, biases_only, move, visible, hidden, log_weights, self.rng.take(1))
-            visible = self.down.sample(hidden, Tempering(padded_base, float(path[step + 1])))
+            visible = self.down.sample(hidden, Tempering(path.bases, path.components, float(path.betas[step + 1])))
         return visible, torch.from_numpy(log_weights)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ...simd.philox import PhiloxRNG
-from ..interface import Layer, Machine
+from ..interface import Layer, Machine, check_bases
 from . import sampling
 from .layout import check_states, tile_count, to_vector
 from .packed import PackedWeights
@@ -75,12 +75,22 @@ class NumbaMachine(Machine):
         sampling.subtract_dot(visible, self.packed.down.bias, result.numpy())
         return result
 
-    def anneal(self, visible: Words, betas: Tensor, base: Tensor) -> tuple[Words, Tensor]:
+    def hidden_free_energy(self, hidden: Words) -> Tensor:
+        hidden = check_states(hidden, self.down.input_tiles)
+        result = self.down.log_prob(hidden, self.down.all_off(len(hidden)))
+        sampling.subtract_dot(hidden, self.packed.up.bias, result.numpy())
+        return result
+
+    def anneal(self, visible: Words, betas: Tensor, bases: Tensor, components: Tensor) -> tuple[Words, Tensor]:
         visible = check_states(visible, self.up.input_tiles).copy()
+        path = self._path(betas, bases, components, len(visible))
         hidden = self.up.all_off(len(visible))
         log_weights = np.zeros(len(visible))
-        padded_base = to_vector(base.expand(self.packed.shape[1]), NEVER_ON)
-        path = sampling.Path(betas.float().contiguous().numpy(), padded_base)
         key = self.rng.take(2 * len(betas))
         sampling.anneal(self.packed.up, self.packed.down, path, visible, hidden, log_weights, key)
         return visible, torch.from_numpy(log_weights)
+
+    def _path(self, betas: Tensor, bases: Tensor, components: Tensor, chains: int) -> sampling.Path:
+        check_bases(bases, components, self.packed.shape[1], chains)
+        padded_bases = np.stack([to_vector(base, NEVER_ON) for base in bases])
+        return sampling.Path(betas.float().contiguous().numpy(), padded_bases, components.long().contiguous().numpy())

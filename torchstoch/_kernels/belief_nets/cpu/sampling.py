@@ -18,10 +18,11 @@ NO_PROBABILITIES = np.empty((0, 0), np.float32)
 
 
 class Path(NamedTuple):
-    """The inverse temperatures of annealing, and the padded visible biases of the model at 0."""
+    """The inverse temperatures of annealing, the padded visible biases of the models at 0, and each chain's one."""
 
     betas: Floats
-    base: Floats
+    bases: Floats
+    components: NDArray[np.int64]
 
 
 @threaded
@@ -131,7 +132,7 @@ def anneal(
             before = path.betas[step]
             beta = path.betas[step + 1]
             for row in range(start, stop):
-                gap = _dot(visible, row, down.bias) - _dot(visible, row, path.base)
+                gap = _dot(visible, row, down.bias) - _dot(visible, row, path.bases[path.components[row]])
                 log_weights[row] += (np.float64(beta) - before) * gap
 
             list_active(visible, start, lists)
@@ -148,8 +149,8 @@ def anneal(
             list_active(hidden, start, lists)
             for tile in range(len(down.panels)):
                 compute_fields(down, tile, lists, fields)
-                base = load(path.base, (tile * WIDTH,))
                 for row in range(start, stop):
+                    base = load(path.bases, (path.components[row], tile * WIDTH))
                     noise = uniform(key.seed, key.tick + 2 * step + 1, row, tile)
                     pull = load(fields, (row - start,)) - base
                     visible[row, tile] = bits_less(noise, sigmoid(base + beta * pull))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..interface import Layer, Machine
+from ..interface import Layer, Machine, check_bases
 from . import sampling
 from .launching import Launcher, Replayer, grid, tiling
 
@@ -93,10 +93,16 @@ class TritonMachine(Machine):
         softplus_terms = self.up.log_prob(visible, self.up.empty(len(visible)).zero_())
         return softplus_terms - (visible * self.down.bias).sum(1, dtype=torch.float64)
 
-    def anneal(self, visible: Tensor, betas: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:
+    def hidden_free_energy(self, hidden: Tensor) -> Tensor:
+        softplus_terms = self.down.log_prob(hidden, self.down.empty(len(hidden)).zero_())
+        return softplus_terms - (hidden * self.up.bias).sum(1, dtype=torch.float64)
+
+    def anneal(self, visible: Tensor, betas: Tensor, bases: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
+        check_bases(bases, components, len(self.down.bias), len(visible))
+        base = bases.detach()[components.to(bases.device, non_blocking=True)]
         if self.annealing is None or len(self.annealing.visible) != len(visible):
             self.annealing = _Annealing(self.up, self.down, len(visible))
-        return self.annealing.run(visible, betas.to(self.down.bias, non_blocking=True), base.detach())
+        return self.annealing.run(visible, betas.to(self.down.bias, non_blocking=True), base)
 
 
 class _Annealing:
@@ -110,7 +116,7 @@ class _Annealing:
         self.hidden = up.empty(chains)
         self.visible_sums = down.zero_sums(chains)
         self.hidden_sums = up.zero_sums(chains)
-        self.base = torch.empty_like(down.bias)
+        self.base = down.bias.new_empty(chains, len(down.bias))
         self.betas = down.bias.new_empty(_GRAPH_SWEEPS + 2)
 
     def run(self, visible: Tensor, betas: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:

@@ -99,7 +99,8 @@ def anneal(
 ) -> None:
     """Draw one layer at betas[step], and add its part of a move's log-weight to `sums`.
 
-    The hidden layer weighs the move that led here. The new visible states weigh the next one.
+    The hidden layer weighs the move that led here. The new visible states weigh the next one. `base` has a row
+    for each chain.
     """
     rows = span(0, ROWS)
     units = span(1, COLUMNS)
@@ -107,7 +108,7 @@ def anneal(
     beta = tl.load(betas + step)
     noise = uniform(rng, tick, rows, COLUMNS)
     if DOWNWARD:
-        start = tl.load(base + units, units < n_units, 0.0)[None, :]
+        start = read(base, rows, units, n_rows, n_units)
         is_on = noise < sigmoid(start + beta * (fields - start))
         gap = tl.load(bias + units, units < n_units, 0.0)[None, :] - start
         terms = tl.where(is_on, (tl.load(betas + step + 1) - beta) * gap, 0.0)

@@ -67,8 +67,12 @@ class PlainMachine(Machine):
         hidden_terms = softplus(self.up.fields(visible))
         return -visible_terms.sum(-1, dtype=torch.float64) - hidden_terms.sum(-1, dtype=torch.float64)
 
-    def anneal(self, visible: Tensor, betas: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:
-        base = self.cast(base)
+    def hidden_free_energy(self, hidden: Tensor) -> Tensor:
+        visible_terms = self.units.log_normalizer(self.down.fields(hidden))
+        return -(hidden * self.up.bias).sum(-1, dtype=torch.float64) - visible_terms.sum(-1, dtype=torch.float64)
+
+    def anneal(self, visible: Tensor, betas: Tensor, bases: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
+        base = self.cast(bases)[components.to(visible.device, non_blocking=True)]
         bias_gap = self.down.bias - base
         log_weights = visible.new_zeros(len(visible), dtype=torch.float64)
         for before, beta in pairwise(betas.to(visible, non_blocking=True)):

@@ -1,0 +1,104 @@
+"""Draws from an RBM's own distribution: annealed from its modes, resampled by weight, and moved apart again."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._checks import check_count, check_number
+from .._kernels.belief_nets.interface import Backend, States
+from .._units import Units, Weights
+from .._warn import warn
+from .annealing import Annealer, Base, Particles, evenly
+from .jumps import Jumps
+from .mixture import Mixture
+from .survey import survey
+
+_LEAST_CHAINS = 64  # The weights of fewer would say too little about the modes' shares.
+_STEP_LADDER = (1000, 3000, 10_000)
+_ENOUGH_EFFICIENCY = 0.5  # The effective fraction of the chains at which more steps are not tried.
+_LEAST_EFFICIENCY = 0.1
+_MOVING_FRACTION = 0.2  # Of the steps, which follow the resampling.
+_JUMPS = 40
+_PROPOSAL_ROWS = 512
+_PROPOSAL_UPDATES = 24
+
+
+class SampleRequest(NamedTuple):
+    """Arguments of `RBM.sample`."""
+
+    size: int
+    steps: int | None
+    temperature: float
+    progress: bool
+
+    @classmethod
+    def checked(cls, count: int, steps: int | None, temperature: float, progress: bool) -> "SampleRequest":
+        steps = None if steps is None else check_count("steps", steps)
+        return cls(check_count("count", count), steps, check_number("temperature", temperature, above=0), progress)
+
+
+def sample_fields(
+    backend: Backend, weights: Weights, units: Units, summary: Mixture | None, request: SampleRequest
+) -> tuple[Units, Tensor]:
+    """Draw the hidden layer, and return the visible units at the temperature, with their fields given each draw."""
+    assert weights.input_bias is not None
+    units, factor = units.frozen(backend.cast).tempered(request.temperature)
+    weight = backend.cast(weights.weight) * factor
+    visible_bias = backend.cast(weights.input_bias) * factor
+    hidden_bias = backend.cast(weights.bias) / request.temperature
+    with torch.autocast(backend.device.type, enabled=False):
+        annealer = Annealer(backend, Weights(weight, hidden_bias, visible_bias), units, request.progress)
+        hidden = _sample_hidden(annealer, summary, request.size, request.steps)
+        return annealer.units, torch.addmm(visible_bias, backend.to_tensor(hidden, len(weight)), weight)
+
+
+def _sample_hidden(annealer: Annealer, summary: Mixture | None, count: int, steps: int | None) -> States:
+    base, _ = survey(annealer, summary, max(1, (steps or _STEP_LADDER[1]) // 10))
+    chains = max(count, _LEAST_CHAINS)
+    particles = None
+    if steps is None:
+        steps, particles = _enough_steps(annealer, base)
+    if particles is None or len(particles.visible) != chains:
+        particles = annealer.forward(base, chains, _annealing_steps(steps), "sampling")
+    if particles.effective_size < _LEAST_EFFICIENCY * chains:
+        hint = ", and pass rows like those it was trained on as data=" if summary is None else ""
+        warn(
+            f"the samples may not have the model's own shares of its modes, as their {chains} chains are worth only "
+            f"{particles.effective_size:.0f} independent draws; raise steps={steps}{hint}"
+        )
+    backend = annealer.backend
+    picks = evenly(backend, particles.log_weights.softmax(0), count)
+    picks = picks[torch.randperm(count, generator=backend.cpu_generator(), device="cpu")]
+    return _move_apart(annealer, base, backend.take(particles.visible, picks), steps - _annealing_steps(steps))
+
+
+def _annealing_steps(steps: int) -> int:
+    return steps - int(_MOVING_FRACTION * steps)
+
+
+def _enough_steps(annealer: Annealer, base: Base) -> tuple[int, Particles | None]:
+    """Return the fewest steps with which a few chains have even weights, and those chains if they were run."""
+    for steps in _STEP_LADDER[:-1]:
+        particles = annealer.forward(base, _LEAST_CHAINS, _annealing_steps(steps), "sampling")
+        if particles.effective_size >= _ENOUGH_EFFICIENCY * _LEAST_CHAINS:
+            return steps, particles
+    return _STEP_LADDER[-1], None
+
+
+def _move_apart(annealer: Annealer, base: Base, visible: States, sweeps: int) -> States:
+    """Return hidden states after sweeps and jumps, which part the copies of a chain and mend errors in the shares."""
+    machine = annealer.machine
+    rounds = min(_JUMPS, sweeps)
+    jumps = Jumps(annealer.backend, annealer.hidden_units)
+    # The proposal is fitted to other chains, because it must not depend on those that it moves.
+    examples, _ = annealer.draw_from(base, _PROPOSAL_ROWS)
+    for _ in range(min(rounds, _PROPOSAL_UPDATES)):
+        jumps.follow(hidden := machine.up.sample(examples))
+        examples = machine.down.sample(hidden)
+    with annealer.bar("sampling", sweeps) as bar:
+        for _ in range(rounds):
+            visible = machine.down.sample(jumps.jump(machine, machine.up.sample(visible)))
+            visible = annealer.gibbs(visible, sweeps // rounds - 1)
+            bar.update(sweeps // rounds)
+    return machine.up.sample(visible)
