@@ -39,7 +39,7 @@ def test_a_net_is_trained_scored_sampled_and_moved(device, form, tmp_path):
     assert enumeration.p_value(samples, enumeration.marginal(on_cpu)) > LEAST_P_VALUE
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", sorted(set(ALL) - {"SGLD"}))
 def test_optimizers_give_the_same_result_and_their_state_moves(name, device):
     model = new_model()
     train(model, on_cpu := ALL[name](model.parameters()), range(3))
@@ -47,6 +47,24 @@ def test_optimizers_give_the_same_result_and_their_state_moves(name, device):
     optimizer.load_state_dict(on_cpu.state_dict())
     train(model, optimizer, range(3, 9))
     torch.testing.assert_close(outcome(model, optimizer), reference(name, 9), check_device=False)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_state_of_sgld_moves_and_its_noise_has_the_right_size(temperature, device):
+    """Each kind of device has its own random numbers, so only their law can be compared."""
+    weight = torch.zeros(10_000, requires_grad=True)
+    options = {"lr": 0.5, "size": 4, "temperature": temperature, "seed": 0}
+    weight.grad = torch.ones_like(weight)
+    on_cpu = optim.SGLD([weight], **options)
+    on_cpu.step()
+    moved = weight.detach().to(device, copy=True).requires_grad_()
+    optimizer = optim.SGLD([moved], **options)
+    optimizer.load_state_dict(on_cpu.state_dict())
+    moved.grad = torch.ones_like(moved)
+    optimizer.step()
+    variance = 2 * (2 * 0.5 * temperature / 4)  # Noise that was repeated would have twice this.
+    assert abs(moved.mean().item() + 1) <= MOST_STANDARD_ERRORS * (variance / len(moved)) ** 0.5
+    assert abs(moved.var().item() - variance) <= MOST_STANDARD_ERRORS * variance * (2 / len(moved)) ** 0.5
 
 
 @needs_cuda_build

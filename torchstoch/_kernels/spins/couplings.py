@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._precision import has_float64
+
 
 class Couplings:
     """The function ½ sᵀKs + hᵀs + offset of spins s, which are int8 rows of ±1. K is symmetric, with no diagonal."""
@@ -19,6 +21,8 @@ class Couplings:
         self._colours: dict[torch.device, list[tuple[Tensor, Tensor, Tensor]]] = {}
 
     def values(self, spins: Tensor) -> Tensor:
+        if not has_float64(spins.device):
+            return self.values(spins.cpu()).float().to(spins.device)
         if spins.device not in self._on_device:
             self._on_device[spins.device] = self.matrix.to(spins.device), self.fields.to(spins.device)
         (matrix, fields) = self._on_device[spins.device]
@@ -37,11 +41,13 @@ class Couplings:
     @cached_property
     def _arrays(self) -> tuple[Any, ...]:
         rows, columns = self.matrix.indices()
-        starts = torch.searchsorted(rows, torch.arange(len(self.fields) + 1)).numpy().astype(np.uint64)
+        starts = torch.searchsorted(rows, torch.arange(len(self.fields) + 1, device="cpu")).numpy().astype(np.uint64)
         return starts, columns.numpy().astype(np.uint32), self.matrix.values().numpy(), self.fields.numpy()
 
     def sweep(self, spins: Tensor, beta: float) -> Tensor:
         """Redraw each spin in turn from its conditional."""
+        if not has_float64(spins.device):
+            return self.sweep(spins.cpu(), beta).to(spins.device)
         if not spins.is_cpu:
             return self.sweep_by_colours(spins, beta)
         from .cpu import heat_bath
