@@ -29,7 +29,33 @@ def test_bounds_hold_and_the_jacobian_is_left_out(kernel):
 
     initial, bounds = {"rate": torch.ones(8, dtype=torch.float64)}, {"rate": constraints.positive}
     result = mcmc.anneal(log_prob, initial, steps=400, kernel=kernel, constraints=bounds, seed=0)
-    assert result.best["rate"] == pytest.approx(2, abs=1e-2)
+    assert result.best["rate"].item() == pytest.approx(2, abs=1e-2)
+
+
+def ackley(x):
+    return 20 * (-0.2 * x.square().mean(1).sqrt()).exp() + (2 * torch.pi * x).cos().mean(1).exp() - 20 - torch.e
+
+
+def schwefel(x):
+    return (x * x.abs().sqrt().sin() - 418.98288727).sum(1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_defaults_leave_a_far_peak_of_rastrigins_function(seed):
+    assert mcmc.anneal(rastrigin, torch.full((32, 6), -3.0), seed=seed).log_prob > -1e-3
+
+
+@pytest.mark.parametrize(("function", "bound"), [(rastrigin, 5.12), (ackley, 32.768), (schwefel, 500)])
+def test_the_defaults_find_the_optimum_in_ten_dimensions_and_joint_steps_do_not(function, bound):
+    initial = bound * (2 * torch.rand(32, 10, dtype=torch.float64) - 1)
+    options = {"constraints": constraints.interval(-bound, bound), "seed": 0}
+    assert mcmc.anneal(function, initial, **options).log_prob > -1e-3
+    assert mcmc.anneal(function, initial, kernel=mcmc.Metropolis(), steps=1000, **options).log_prob < -1e-3
+
+
+def test_one_chain_and_a_function_of_one_point_will_do():
+    result = mcmc.anneal(lambda x: rastrigin(x[None])[0], torch.zeros(1, 2), batched=False, steps=1500, seed=0)
+    assert result.log_prob > -1e-3
 
 
 def test_logarithmic_cooling_on_a_discrete_state():
@@ -51,7 +77,7 @@ def test_the_largest_cut_matches_enumeration(compiled, device):
     result = mcmc.anneal(model if compiled else lambda x: model(x), start, steps=100 if compiled else 1000, seed=0)
     assert result.log_prob == pytest.approx(cuts.max().item())
     assert result.best.dtype == torch.bool
-    assert result.history[-1] == pytest.approx(result.chain_log_prob.mean().item(), rel=0.05)
+    assert result.history[-1].item() == pytest.approx(result.chain_log_prob.mean().item(), rel=0.05)
 
 
 def test_the_compiled_path_does_not_depend_on_threads(set_threads):

@@ -21,7 +21,7 @@ from torchstoch import mcmc
 from torchstoch.nn import RBM
 from torchstoch.optim import SGLD
 
-pytestmark = pytest.mark.filterwarnings("ignore:the chains have not mixed")
+pytestmark = pytest.mark.filterwarnings("ignore:the chains have not mixed", "ignore:the ladder")
 CHAINS = 4000
 PAIR = MultivariateNormal(torch.tensor([1.0, -2.0]), torch.tensor([[1.0, 0.8], [0.8, 1.0]]))
 
@@ -47,6 +47,9 @@ def given(other):
         mcmc.Metropolis(),
         mcmc.Metropolis(scale=1),
         mcmc.HMC(),
+        mcmc.NUTS(),
+        mcmc.Gibbs([(0, given(1)), (slice(1, 2), mcmc.NUTS())]),
+        mcmc.ParallelTempering(mcmc.NUTS(), 2, hottest=3),
         mcmc.MetropolisHastings(lambda x: Normal(0.7 * x + 0.2, 1.0)),
         mcmc.MetropolisHastings(lambda x: MultivariateNormal(torch.zeros(2), 9 * torch.eye(2))),
         mcmc.Gibbs({0: given(1), 1: given(0)}),

@@ -12,11 +12,12 @@ from torchstoch.mcmc._kernel import accept
 KERNELS = [
     mcmc.Metropolis(),
     mcmc.HMC(),
+    mcmc.NUTS(max_depth=4),
     mcmc.MetropolisHastings(lambda x: Normal(x, 1.0, validate_args=False)),
     mcmc.ParallelTempering(mcmc.Gibbs({0: mcmc.HMC(), 1: lambda x: torch.randn_like(x[:, 1])}), [1, 2]),
 ]
 each_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: type(kernel).__name__)
-short_runs = pytest.mark.filterwarnings("ignore:the chains have not mixed", "ignore:.*diverged")
+short_runs = pytest.mark.filterwarnings("ignore:the chains have not mixed", "ignore:.*diverged", "ignore:the ladder")
 
 
 def standard(x):
@@ -148,7 +149,7 @@ def test_a_funnel_reports_divergences():
 @each_kernel
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this PyTorch has no CUDA support")
 def test_a_tuned_step_stays_on_the_gpu_and_reads_nothing_from_it(kernel):
-    if "HMC" in repr(kernel) or isinstance(kernel, mcmc.ParallelTempering):
+    if isinstance(kernel, mcmc.HMC | mcmc.NUTS | mcmc.ParallelTempering):
         kernel = mcmc.ParallelTempering(mcmc.Gibbs({0: mcmc.Metropolis(), 1: lambda x: torch.randn_like(x[:, 1])}), 2)
     with FakeTensorMode():
         state = kernel.init(standard, torch.zeros(8, 2, device="cuda"))
@@ -176,6 +177,8 @@ START = torch.zeros(4, 2)
         ({"kernel": mcmc.MetropolisHastings(lambda x: Normal(x[:, 0], 1))}, "cannot draw values of shape"),
         ({"kernel": mcmc.Gibbs({0: mcmc.Metropolis()})}, r"\[1\] would never move"),
         ({"kernel": mcmc.Gibbs({(0, 1): lambda x: x[:, 0]})}, "a draw of shape"),
+        ({"kernel": mcmc.NUTS(), "graph": True}, "graph=True needs a step whose work is known"),
+        ({"batched": False, "log_prob": lambda x: -x}, "one number for one point"),
         ({"draws": 0}, "draws .* got 0"),
         ({"draws": 10**13}, "keep fewer with thin=, or pass keep_draws=False"),
         ({"warmup": -1}, "warmup .* got -1"),

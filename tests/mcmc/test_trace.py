@@ -39,6 +39,13 @@ def test_diagnostics_agree_with_arviz(kernel, draws):
             np.testing.assert_allclose(values, theirs[name].values, rtol=1e-6)
 
 
+def test_a_chain_that_stays_in_a_tail_lowers_the_tail_ess():
+    draws = torch.randn(1, 10, 200, dtype=torch.float64)
+    assert _diagnostics.tail_ess(draws) > 1000
+    draws[0, 0, :100] -= 10
+    assert _diagnostics.tail_ess(draws) < 50
+
+
 def test_the_ess_of_an_autoregression_is_its_closed_form():
     draws = torch.randn(50, 4, 2000, dtype=torch.float64)
     for step in range(1, 2000):

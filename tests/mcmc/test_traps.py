@@ -67,13 +67,16 @@ def test_a_frozen_coordinate_is_reported():
         mcmc.sample(standard, torch.zeros(20, 2), kernel=kernel, warmup=1, draws=100)
 
 
-def test_restarting_many_chains_is_reported():
+@pytest.mark.parametrize("has_gradient", [True, False])
+def test_a_low_and_wide_mode_is_kept_or_else_its_loss_is_reported(has_gradient):
     def equal_modes(x):
+        x = x if has_gradient else x.detach()
         return torch.logaddexp(standard(x), standard(x / 1000 - 10) - 10 * math.log(1000))
 
     initial = 10_000.0 * (torch.arange(40) < 10)[:, None].expand(-1, 10)
-    with pytest.warns(UserWarning, match="restarted 10 of 40 chains.*restart=False"):
-        mcmc.sample(equal_modes, initial, kernel=mcmc.Metropolis(0.7))
+    with pytest.warns(UserWarning, match="not mixed" if has_gradient else "restarted 10 of 40 chains.*restart=False"):
+        trace = mcmc.sample(equal_modes, initial, kernel=mcmc.Metropolis(0.7), draws=200)
+    assert trace.restarts == (0 if has_gradient else 10)
 
 
 def test_a_density_in_half_precision_has_lost_its_resolution():

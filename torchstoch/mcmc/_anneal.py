@@ -12,13 +12,18 @@ from .._checks import check_choice, check_count, check_number, memory_advice
 from .._seeds import private_rng, resolve_seed
 from ._flip import SingleFlip, default_kernel, quadratic_of
 from ._kernel import Kernel, State, check_kernel
+from ._metropolis import Metropolis
 from ._positions import Position, apply, checked_copy, choose, first, parts
+from ._pyro import constraints_of
 from ._quadratic import Quadratic
+from ._search import Search, default_steps
 from ._target import LogProb
 from ._warnings import warn_of_faults
 
+_DEFAULT_STEPS = 5000
 _TRIALS = 10
 _CONTINUOUS_RANGE = 1e-6
+_SEARCH_RANGE = 1e-8  # Resampling lets the search cool faster.
 _HOT = 1e-30
 _QUENCH_SWEEPS = 3
 _FLIPS_BETWEEN_UPDATES = 2**25
@@ -29,8 +34,10 @@ class Annealed:
     """The best point that any chain saw, and its `log_prob`, with no Jacobian.
 
     Attributes:
+        best: That point.
+        log_prob: Its value.
         chain_best: The best point of each chain.
-        chain_log_prob: Their values. If few chains reach the best, cool more slowly.
+        chain_log_prob: Their values. If chains that stay apart seldom reach the best, cool more slowly.
         temperatures: That of each step.
         history: The mean of `log_prob` over the chains after each step.
     """
@@ -49,38 +56,54 @@ def anneal(
     log_prob: LogProb,
     initial: Position,
     *,
-    steps: int = 5000,
+    steps: int | None = None,
     kernel: Kernel | None = None,
     cooling: str = "geometric",
     temperatures: tuple[float, float] | None = None,
     constraints: Any = None,
+    batched: bool = True,
     seed: int | None = None,
     progress: bool = True,
 ) -> Annealed:
-    """Maximise `log_prob` by sampling exp(log_prob / T) while T falls. Other arguments are as for `sample`.
+    """Maximise `log_prob` by sampling exp(log_prob / T) while T falls.
 
     Args:
-        steps: The number of temperatures. For a `Quadratic`, each is a sweep over all variables.
-        kernel: It tunes itself throughout.
+        log_prob: Maps positions to a tensor of shape (chains,).
+        initial: Where the chains start, as for `sample`. A few dozen chains are usual.
+        steps: The number of temperatures. For a `Quadratic`, each is a sweep over all variables. By default there are
+            5,000, or for the default search of a continuous function 75 for each coordinate and at least 750, and
+            more with fewer than 32 chains.
+        kernel: It tunes itself throughout, and the chains stay apart. By default binary states get `SingleFlip`.
+            Continuous ones get near and far moves of one coordinate between steps of `Metropolis`, and chains that
+            fall behind are replaced by copies of others.
         cooling: "geometric" falls by a constant factor. "logarithmic" is T₁ log 2 / log(k + 1), which in the limit
             finds the global maximum if T₁ is high enough, but stays warm for any run that you can afford.
         temperatures: The first and the last. By default they come from the changes that trial moves make.
+        constraints: As for `sample`.
+        batched: If false, `log_prob` takes one point, as for `sample`.
+        seed: Of a private stream; by default one drawn from PyTorch's global generator.
+        progress: Show a bar for a run that takes over a second.
 
     Example:
         >>> result = anneal(lambda x: -(x - 3).abs().sum(1), torch.randn(8, 2), steps=500, seed=0)
         >>> result.best.round(decimals=2)
         tensor([3., 3.])
     """
-    steps = check_count("steps", steps)
+    steps = None if steps is None else check_count("steps", steps)
     check_choice("cooling", cooling, ("geometric", "logarithmic"))
+    is_default = kernel is None
     kernel = default_kernel(log_prob, initial) if kernel is None else check_kernel(kernel)
+    kernel = Search() if is_default and isinstance(kernel, Metropolis) else kernel
     device = first(checked_copy(initial)).device
     with (
         private_rng(resolve_seed(seed), device),
-        tqdm(desc="annealing", total=steps, delay=1, leave=False, disable=not progress) as bar,
+        tqdm(desc="annealing", delay=1, leave=False, disable=not progress) as bar,
     ):
+        state = kernel._start(log_prob, initial, 0, constraints_of(log_prob, constraints), batched)
+        steps = steps or (default_steps(state) if isinstance(kernel, Search) else _DEFAULT_STEPS)
+        bar.total = steps
         # A warm-up that outlasts the run keeps the kernel tuning at its full rate.
-        state = kernel.init(log_prob, initial, warmup=2 * steps, constraints=constraints)
+        state = replace(state, warmup=2 * steps)
         model = quadratic_of(state) if type(kernel) is SingleFlip else None
         if temperatures is None:
             temperatures = _measure_temperatures(kernel, state) if model is None else model._couplings.temperatures()
@@ -112,7 +135,8 @@ def _measure_temperatures(kernel: Kernel, state: State) -> tuple[float, float]:
         for each in parts(trial.position).values()
         if each.is_floating_point()
     )
-    return typical, typical * _CONTINUOUS_RANGE if is_continuous else changes[len(changes) // 20] / 20
+    fall = _SEARCH_RANGE if isinstance(kernel, Search) else _CONTINUOUS_RANGE
+    return typical, typical * fall if is_continuous else changes[len(changes) // 20] / 20
 
 
 def _schedule(temperatures: Any, steps: int, cooling: str) -> Tensor:
@@ -130,10 +154,8 @@ def _cool(kernel: Kernel, state: State, schedule: Tensor, bar: Any) -> tuple[Pos
     values = state.log_prob
     history = state.log_prob.new_empty(len(schedule))
     for index, temperature in enumerate(schedule.tolist()):
-        # A cached gradient is of the last temperature.
-        state, _ = kernel.step(
-            replace(state, beta=1 / temperature, cache={} if "gradient" in state.cache else state.cache)
-        )
+        cache = state.cache if isinstance(kernel, Search) else {}  # Nothing in its cache depends on the temperature.
+        state, _ = kernel.step(replace(state, beta=1 / temperature, cache=cache))
         points = choose(state.log_prob > values, state.position, points)
         values = values.maximum(state.log_prob)
         history[index] = state.log_prob.mean()

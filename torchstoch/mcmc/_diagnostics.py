@@ -17,10 +17,10 @@ def split(draws: Tensor) -> Tensor:
     return torch.cat([draws[..., :half], draws[..., draws.shape[-1] - half :]], 1)
 
 
-def quantile(draws: Tensor, probabilities: Tensor) -> Tensor:
+def quantile(draws: Tensor, probabilities: list[float]) -> Tensor:
     """Of shape (coordinates, probabilities). `torch.quantile` refuses more than 16 million values."""
     ordered = draws.flatten(1).sort().values
-    places = probabilities.to(ordered) * (ordered.shape[1] - 1)
+    places = ordered.new_tensor(probabilities) * (ordered.shape[1] - 1)
     return ordered[:, places.floor().long()].lerp(ordered[:, places.ceil().long()], places.frac())
 
 
@@ -44,7 +44,7 @@ def plain_rhat(draws: Tensor) -> Tensor:
 def rank_rhat(draws: Tensor) -> Tensor:
     """The larger of split R-hat on the ranks, and on the ranks of the distances from the median."""
     halves = split(draws)
-    distances = (halves - quantile(halves, torch.tensor([0.5]))[..., None]).abs()
+    distances = (halves - quantile(halves, [0.5])[..., None]).abs()
     return torch.fmax(plain_rhat(_normal_scores(halves)), plain_rhat(_normal_scores(distances)))
 
 
@@ -74,7 +74,7 @@ def mean_ess(draws: Tensor) -> Tensor:
     last_even, last_pair = (each.gather(1, counted.sum(1, keepdim=True))[:, 0] for each in (even, pairs))
     time = 2 * (pairs.cummin(1).values * counted).sum(1) - 1 + last_even * ((last_even > 0) | (last_pair >= 0))
     ess = chains * length / time.clamp(min=1 / math.log10(chains * length))
-    return ess.where((halves.amax(2) > halves.amin(2)).any(1), math.nan)
+    return ess.where(halves.amax((1, 2)) > halves.amin((1, 2)), math.nan)
 
 
 def bulk_ess(draws: Tensor) -> Tensor:
@@ -84,5 +84,5 @@ def bulk_ess(draws: Tensor) -> Tensor:
 
 def tail_ess(draws: Tensor) -> Tensor:
     """The smaller of those for the 5% and the 95% quantile."""
-    low, high = quantile(draws, torch.tensor([0.05, 0.95], dtype=torch.float64)).T[..., None, None]
+    low, high = quantile(draws, [0.05, 0.95]).T[..., None, None]
     return torch.fmin(mean_ess((draws <= low).double()), mean_ess((draws <= high).double()))

@@ -1,5 +1,6 @@
 """Moves for binary states."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
@@ -45,6 +46,9 @@ class SingleFlip(Kernel):
             position = choose(moves, position, state.position)
             log_prob = log_prob.where(moves, state.log_prob)
         return replace(state, position=position, log_prob=log_prob, step=state.step + 1), Info(chances)
+
+    def _launches(self, state: State) -> Hashable:
+        return ()
 
 
 def quadratic_of(state: State) -> Quadratic | None:

@@ -1,9 +1,9 @@
 """Gibbs sampling, with other kernels inside it."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 
 from .._checks import check_choice
 from ._hastings import for_each_chain
-from ._kernel import Info, Kernel, State, Tuning, accept, in_dtype_of
+from ._kernel import Info, Kernel, State, TrajectoryInfo, Tuning, accept, in_dtype_of, statistics_of
 from ._positions import Position, apply, choose
 from ._target import Target
 from ._tempering import ParallelTempering
@@ -29,7 +29,8 @@ class Gibbs(Kernel):
         order: "fixed", or "random" for a new permutation at each step.
 
     Under tempering or annealing, a conditional that requires an argument `beta` must be that of the density to this
-    power. One without serves as a proposal there, which is right but mixes less well.
+    power. One without serves as a proposal there, which is right but mixes less well. Under `smc`, every
+    conditional requires `beta`, which there is the power of the likelihood alone.
 
     Example:
         >>> from torch.distributions import Normal
@@ -48,6 +49,8 @@ class Gibbs(Kernel):
             raise ValueError(
                 "blocks holds a ParallelTempering, whose hot copies need every block; wrap the whole Gibbs"
             )
+        if any(getattr(update, "compile", False) is True for _, update in pairs):
+            raise ValueError("blocks holds a kernel with compile=True, but a block's density changes at every step")
         self.blocks = pairs
         self.order = order
         self._takes_beta = [callable(update) and _requires_beta(update) for _, update in pairs]
@@ -56,7 +59,16 @@ class Gibbs(Kernel):
         shown = [(key, update if isinstance(update, Kernel) else "conditional") for key, update in self.blocks]
         return f"Gibbs({shown}, order={self.order!r})"
 
+    def settings(self) -> dict[str, Any]:
+        """The order, and each block with its kernel. Conditionals, like the density, cannot be compared."""
+        settings = super().settings()
+        for index, (key, update) in enumerate(self.blocks):
+            settings[f"block {index}"] = str(key)
+            settings[f"update {index}"] = update if isinstance(update, Kernel) else "conditional"
+        return settings
+
     def start_tuning(self, state: State) -> Tuning:
+        """Return the first `tuning` of `state`, which is refused unless the blocks cover it."""
         _check_cover([key for key, _ in self.blocks], state.position)
         return {
             "blocks": [
@@ -67,37 +79,88 @@ class Gibbs(Kernel):
 
     @torch.no_grad()
     def step(self, state: State) -> tuple[State, Info]:
+        """Update every block of `state` once, and return the new state with a report on all blocks."""
         tunings = list(state.tuning["blocks"])
         infos = []
         count = len(self.blocks)
         drawn = None  # The position after draws from conditionals, whose density is not yet known.
         for index in torch.randperm(count, device="cpu").tolist() if self.order == "random" else range(count):
             key, update = self.blocks[index]
+            if not isinstance(update, Kernel) and (state.beta == 1 or self._takes_beta[index]):
+                options = {"beta": state.beta} if self._takes_beta[index] else {}
+                drawn = _redraw(state, state.position if drawn is None else drawn, key, partial(update, **options))
+                continue
+            state = _settled(state, drawn)
+            drawn = None
             if isinstance(update, Kernel):
-                state = _settled(state, drawn)
-                drawn = None
                 block, info = update.step(_block_state(state, key, tunings[index]))
                 state = replace(state, position=_put(state.position, key, block.position), log_prob=block.log_prob)
                 tunings[index] = block.tuning
-                infos.append(info)
-            elif state.beta == 1 or self._takes_beta[index]:
-                options = {"beta": state.beta} if self._takes_beta[index] else {}
-                drawn = _redraw(state, state.position if drawn is None else drawn, key, partial(update, **options))
             else:
-                state = _settled(state, drawn)
-                drawn = None
-                proposal = _redraw(state, state.position, key, update)
-                log_prob = state.target(proposal, state.position)
-                # The proposal's density is the target's own, so the Hastings term takes 1 off beta.
-                moves, chances = accept(
-                    ((state.beta - 1) * (log_prob - state.log_prob)).where(log_prob > -torch.inf, -torch.inf)
-                )
-                state = _moved(state, moves, proposal, log_prob)
-                infos.append(Info(chances))
+                state, info = _propose(state, key, update)
+            infos.append(info)
         state = replace(_settled(state, drawn), step=state.step + 1, tuning={"blocks": tunings})
-        chances = torch.stack([info.acceptance for info in infos]).mean(0) if infos else torch.ones_like(state.log_prob)
-        diverged = [info.diverged for info in infos if info.diverged is not None]
-        return state, Info(chances, torch.stack(diverged).any(0) if diverged else None)
+        return state, _report(infos, state)
+
+    def _launches(self, state: State) -> Hashable:
+        keys = [
+            update._launch_key(replace(state, tuning=tuning)) if isinstance(update, Kernel) else ()
+            for (_, update), tuning in zip(self.blocks, state.tuning["blocks"], strict=True)
+        ]
+        return None if self.order == "random" or None in keys else tuple(keys)
+
+    def _fit_to_population(self, state: State) -> Tuning:
+        return {
+            "blocks": [
+                update._fit_to_population(_block_state(state, key, tuning)) if isinstance(update, Kernel) else tuning
+                for (key, update), tuning in zip(self.blocks, state.tuning["blocks"], strict=True)
+            ]
+        }
+
+    def _take_chains(self, tuning: Tuning, sources: Tensor) -> Tuning:
+        return {
+            "blocks": [
+                update._take_chains(own, sources) if isinstance(update, Kernel) else own
+                for (_, update), own in zip(self.blocks, tuning["blocks"], strict=True)
+            ]
+        }
+
+    def _for_likelihood_power(self, beta: float) -> Kernel:
+        blocks: list[tuple[Any, Any]] = []
+        for (key, update), takes_beta in zip(self.blocks, self._takes_beta, strict=True):
+            if isinstance(update, Kernel):
+                blocks.append((key, update._for_likelihood_power(beta)))
+            elif takes_beta:
+                blocks.append((key, partial(update, beta=beta)))
+            else:
+                raise ValueError(
+                    f"under smc, the conditional of block {key!r} must take an argument beta, and be that of the prior "
+                    "times the likelihood to the power beta; add it, or give the block a kernel"
+                )
+        return Gibbs(blocks, order=self.order)
+
+
+def _propose(state: State, key: Any, conditional: Callable[[Position], Any]) -> tuple[State, Info]:
+    """Use a conditional of the density itself as a proposal for the tempered density."""
+    proposal = _redraw(state, state.position, key, conditional)
+    log_prob = state.target(proposal, state.position)
+    # The proposal's density is the target's own, so the Hastings term takes 1 off beta.
+    log_ratio = (state.beta - 1) * (log_prob - state.log_prob)
+    moves, chances = accept(log_ratio.where(log_prob > -torch.inf, -torch.inf))
+    return _moved(state, moves, proposal, log_prob), Info(chances)
+
+
+def _report(infos: list[Info], state: State) -> Info:
+    """One report for the blocks that can reject: their mean acceptance, any divergence, and all their gradients."""
+    if not infos:
+        return Info(torch.ones_like(state.log_prob))
+    diverged = [info.diverged for info in infos if info.diverged is not None]
+    gradients = [statistics_of(info)["n_steps"] for info in infos if "n_steps" in statistics_of(info)]
+    return TrajectoryInfo.of(
+        torch.stack([info.acceptance for info in infos]).mean(0),
+        torch.stack(diverged).any(0) if diverged else None,
+        {"n_steps": torch.stack(gradients).sum(0)} if gradients else {},
+    )
 
 
 def _requires_beta(conditional: Callable[..., Any]) -> bool:
@@ -120,17 +183,24 @@ def _settled(state: State, drawn: Position) -> State:
     return _moved(state, log_prob > -torch.inf, drawn, log_prob)
 
 
+@cache
+def _index(key: tuple[int, ...], device: torch.device) -> Tensor:
+    """A list would be copied to the device at each step, which waits for it, and which no graph can hold."""
+    with torch.inference_mode(False):
+        return torch.tensor(key, device=device)
+
+
 def _get(position: Position, key: Any) -> Position:
     if isinstance(position, Mapping):
         return {name: position[name] for name in key} if isinstance(key, tuple) else position[key]
-    return position[:, list(key) if isinstance(key, tuple) else key]
+    return position[:, _index(key, position.device) if isinstance(key, tuple) else key]
 
 
 def _put(position: Position, key: Any, block: Position) -> Position:
     if isinstance(position, Mapping):
         return {**position, **(block if isinstance(key, tuple) else {key: block})}
     position = position.clone()
-    position[:, list(key) if isinstance(key, tuple) else key] = block
+    position[:, _index(key, position.device) if isinstance(key, tuple) else key] = block
     return position
 
 

@@ -1,6 +1,6 @@
 """Metropolis-Hastings with the user's proposal."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,6 +40,9 @@ class MetropolisHastings(Kernel):
         position = choose(moves, there, here)
         log_prob = log_prob.where(moves, state.log_prob)
         return replace(state, position=position, log_prob=log_prob, step=state.step + 1), Info(chances)
+
+    def _launches(self, state: State) -> Hashable:
+        return ()
 
     def _distributions(self, position: Position) -> Any:
         laws = self.proposal(position)

@@ -1,34 +1,99 @@
-"""The metric of HMC, from draws and their gradients."""
+"""Metrics: a linear map L, such that LLᵀ is about the target's covariance.
+
+Momenta live in the whitened coordinates, where they are standard normal. Every method takes and returns rows of shape
+(chains, coordinates). A metric that `stack` made has one more leading dimension, for the levels of a ladder.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._tuning import Moments
 
-_RIDGE = 1e-7
+class Diagonal(NamedTuple):
+    """L is diag(scale). `scale` has the shape (coordinates,), or (chains, coordinates) if each chain has its own."""
+
+    scale: Tensor
+
+    def velocity(self, momentum: Tensor) -> Tensor:
+        """L times each row."""
+        return (_by_level(momentum, self.scale) * self.scale).view(momentum.shape)
+
+    def force(self, gradient: Tensor) -> Tensor:
+        """Lᵀ times each row."""
+        return self.velocity(gradient)
+
+    def whiten(self, offsets: Tensor) -> Tensor:
+        """L⁻¹ times each row."""
+        return offsets / self.scale
 
 
-def fit_metric(points: Moments, gradients: Moments) -> Tensor:
-    """A factor L of the geometric mean of Cov(x) and Cov(gradient)⁻¹, as nutpie uses; a vector if L is diagonal.
+class Dense(NamedTuple):
+    """L is `factor`, which is lower triangular, of shape (coordinates, coordinates)."""
 
-    For a Gaussian target that mean is its covariance wherever the draws lie, so it is of use before the chains
-    have converged.
+    factor: Tensor
+
+    def velocity(self, momentum: Tensor) -> Tensor:
+        return _times(momentum, self.factor.mT)
+
+    def force(self, gradient: Tensor) -> Tensor:
+        return _times(gradient, self.factor)
+
+    def whiten(self, offsets: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self.factor.mT, offsets, upper=True, left=False)
+
+    def log_volume(self) -> Tensor:
+        """The log of the determinant of L."""
+        return self.factor.diagonal().log().sum()
+
+
+class LowRank(NamedTuple):
+    """L is diag(scale) (I + U diag(stretches − 1) Uᵀ), where U is `axes`, of shape (coordinates, rank).
+
+    The axes whose stretch is not 1 are orthonormal.
     """
-    covariances = [moments["spread"] / moments["count"] for moments in (points, gradients)]
-    variance, gradient_variance = (each if each.ndim == 1 else each.diagonal() for each in covariances)
-    # In equilibrium the two variances multiply to at least 1. The floor matters only where the density is flat.
-    floor = 0.01 / variance
-    scale = (variance / (gradient_variance + floor)) ** 0.25
-    if covariances[0].ndim == 1 or points["count"] < 3 * len(scale) or not (scale > 0).all():
-        return scale
-    # Rescaling first keeps the eigenvalues within reach of float64.
-    outer = scale[:, None] * scale
-    spread = (covariances[0] + (_RIDGE * variance).diag()) / outer
-    pull = (covariances[1] + (_RIDGE * gradient_variance + floor).diag()) * outer
-    root = torch.linalg.cholesky_ex(spread).L
-    inner = root.T @ pull @ root
-    if not inner.isfinite().all():
-        return scale
-    values, vectors = torch.linalg.eigh(inner)
-    half = root @ vectors * values.clamp(min=values[-1] * 1e-15) ** -0.25
-    return scale[:, None] * torch.linalg.cholesky_ex(half @ half.T).L
+
+    scale: Tensor
+    axes: Tensor
+    stretches: Tensor
+
+    def velocity(self, momentum: Tensor) -> Tensor:
+        return Diagonal(self.scale).velocity(self._stretched(momentum, self.stretches))
+
+    def force(self, gradient: Tensor) -> Tensor:
+        return self._stretched(Diagonal(self.scale).force(gradient), self.stretches)
+
+    def whiten(self, offsets: Tensor) -> Tensor:
+        return self._stretched(offsets / self.scale, 1 / self.stretches)
+
+    def log_volume(self) -> Tensor:
+        return self.scale.log().sum() + self.stretches.log().sum()
+
+    def _stretched(self, rows: Tensor, stretches: Tensor) -> Tensor:
+        along = Diagonal(stretches - 1).velocity(_times(rows, self.axes))
+        return rows + _times(along, self.axes.mT)
+
+
+Metric = Diagonal | Dense | LowRank
+
+
+def from_factor(factor: Tensor) -> Diagonal | Dense:
+    """The metric of a triangular factor, or of a diagonal one that is given as a vector."""
+    return Diagonal(factor) if factor.ndim == 1 else Dense(factor)
+
+
+def stack(metrics: Sequence[Metric]) -> Metric:
+    """One metric for the chains of all levels, from one of the same kind for each level."""
+    if len(metrics) == 1:
+        return metrics[0]
+    fields = [torch.stack([torch.atleast_2d(value) for value in values]) for values in zip(*metrics, strict=True)]
+    return type(metrics[0])(*fields)
+
+
+def _by_level(rows: Tensor, other: Tensor) -> Tensor:
+    return rows.reshape(other.shape[0], -1, rows.shape[1]) if other.ndim == 3 else rows
+
+
+def _times(rows: Tensor, matrix: Tensor) -> Tensor:
+    return rows @ matrix if matrix.ndim == 2 else (_by_level(rows, matrix) @ matrix).flatten(0, 1)

@@ -1,19 +1,41 @@
 """Random-walk Metropolis."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
+from typing import Any, NotRequired, TypedDict, cast
 
 import torch
 from torch import Tensor
 
 from .._checks import check_number
-from ._kernel import Info, Kernel, State, Tuning, accept
+from .._precision import cast_like, precise
+from ._constants import WALKS, WINDOWS, named
+from ._kernel import Info, State, Tuning, accept
+from ._levels import LevelKernel, Levels
+from ._metric import from_factor, stack
 from ._positions import choose
-from ._space import Space, stretch
-from ._tuning import MOST_DENSE, Moments, add_rows, is_usable, tune_step, typical_chains, window_is_full
+from ._space import Space
+from ._tuning import Moments, add_rows, is_usable, tune_step, typical_chains, window_is_full
 
 
-class Metropolis(Kernel):
+class Walk(TypedDict):
+    """The tuning of `Metropolis`.
+
+    Attributes:
+        log_step: The log of the size of a step.
+        factor: The triangular factor of a step's covariance, or its diagonal.
+        opened: The number of steps before the present window.
+        window: The moments of its draws.
+    """
+
+    log_step: float
+    factor: Tensor
+    opened: NotRequired[int]
+    window: NotRequired[Moments]
+
+
+class Metropolis(LevelKernel):
     """Proposes a Gaussian step, and needs no gradient. Past a few dozen dimensions `HMC` is far faster.
 
     During warm-up the step takes the covariance of all chains, and a size at which 23% of moves are accepted, or
@@ -23,54 +45,86 @@ class Metropolis(Kernel):
         scale: A fixed standard deviation for each free coordinate, in place of all tuning.
     """
 
+    _moves_freely = True
+
     def __init__(self, scale: float | None = None) -> None:
         self.scale = None if scale is None else check_number("scale", scale, above=0)
 
-    def start_tuning(self, state: State) -> Tuning:
-        free = Space.start(state, self)
-        factor = torch.ones_like(free[0])
-        size = free.shape[1]
-        if self.scale is not None:
-            return {"log_step": math.log(self.scale), "factor": factor}
-        spread = free.std(0, correction=0)
-        factor = spread.where(spread > 0, factor)
-        factor = factor.diag() if size <= MOST_DENSE else factor
-        return {"log_step": -math.log(size) / 2, "factor": factor, "opened": 0, "window": {}}
+    def settings(self) -> dict[str, Any]:
+        """The arguments and constants that decide the draws."""
+        return super().settings() | (named(WINDOWS, WALKS) if self.scale is None else {})
 
-    @torch.no_grad()
-    def step(self, state: State) -> tuple[State, Info]:
+    def start_tuning(self, state: State) -> Tuning:
+        """Return the first `tuning` of `state`, in which steps have the spread of the chains."""
+        free = Space.start(state, self)
+        ones = torch.ones_like(free[0])
+        if self.scale is not None:
+            return {"log_step": math.log(self.scale), "factor": ones}
+        spread = free.std(0, correction=0)
+        factor = spread.where(spread > 0, ones)
+        factor = factor.diag() if len(factor) <= WINDOWS.most_dense else factor
+        return {"log_step": -math.log(len(factor)) / 2, "factor": factor, "opened": 0, "window": {}}
+
+    def _move(self, levels: Levels) -> list[tuple[State, Info]]:
+        state = levels.joined
+        walks = [cast(Walk, level.tuning) for level in levels.states]
         space = Space(state)
-        cache = state.cache
-        tuning = state.tuning
-        if not cache:
+        here = state.cache
+        if not here:
             free = space.free(state.position)
-            cache = {"free": free, "log_jacobian": space.constrain(free)[1]}
-        noise = stretch(torch.randn_like(cache["free"]), tuning["factor"])
-        free = cache["free"].add(noise, alpha=math.exp(tuning["log_step"]))
+            here = {"free": free, "log_jacobian": space.constrain(free)[1]}
+        noise = stack([from_factor(walk["factor"]) for walk in walks]).velocity(torch.randn_like(here["free"]))
+        step_sizes = levels.for_each_chain([math.exp(walk["log_step"]) for walk in walks], noise)
+        free = here["free"].addcmul(noise, step_sizes[:, None])
         position, log_jacobian = space.constrain(free)
         log_prob = state.target(position, state.position)
-        moves, chances = accept(state.beta * (log_prob - state.log_prob) + (log_jacobian - cache["log_jacobian"]))
-        cache = choose(moves, {"free": free, "log_jacobian": log_jacobian}, cache)
-        position = choose(moves, position, state.position)
-        log_prob = log_prob.where(moves, state.log_prob)
-        state = replace(state, position=position, log_prob=log_prob, cache=cache)
+        moves, chances = accept(levels.beta * (log_prob - state.log_prob) + (log_jacobian - here["log_jacobian"]))
+        moved = replace(
+            state,
+            position=choose(moves, position, state.position),
+            log_prob=log_prob.where(moves, state.log_prob),
+            cache=choose(moves, {"free": free, "log_jacobian": log_jacobian}, here),
+        )
+        results = levels.split(moved, Info(chances))
         if self.scale is None and state.step < state.warmup:
-            tuning = _tuned(state, chances)
-        return replace(state, step=state.step + 1, tuning=tuning), Info(chances)
+            return [(replace(level, tuning=dict(_tuned(level, info.acceptance))), info) for level, info in results]
+        return results
+
+    def _launches(self, state: State) -> Hashable:
+        return ()
+
+    def _fit_to_population(self, state: State) -> Tuning:
+        if self.scale is not None:
+            return state.tuning
+        old = state.tuning["factor"]
+        free = Space(state).free(state.position)
+        moments = add_rows({}, free, dense=old.ndim == 2)
+        covariance = moments["spread"] / moments["count"]
+        if old.ndim == 1:
+            factor = cast_like(covariance.sqrt(), old)
+        else:
+            trust = len(free) / (len(free) + 2 * len(old))
+            factor, failure = torch.linalg.cholesky_ex(covariance.diagonal().diag().lerp(covariance, trust))
+            factor = old if failure else cast_like(factor, old)
+        return state.tuning | {"factor": factor if is_usable(factor) else old, "opened": state.step, "window": {}}
 
 
-def _tuned(state: State, chances: Tensor) -> Tuning:
-    tuning = dict(state.tuning)
+def _tuned(state: State, chances: Tensor) -> Walk:
+    walk = cast(Walk, state.tuning).copy()
     free = state.cache["free"][typical_chains(state)]
     size = free.shape[1]
-    tuning["log_step"] = tune_step(state, tuning["log_step"], 2 * (float(chances.mean()) - 0.234 - 0.206 / size))
-    tuning["window"] = window = add_rows(tuning["window"], free, tuning["factor"].ndim == 2)
-    if window_is_full(state, tuning["opened"], 10):
+    error = float(chances.mean()) - WALKS.target_acceptance - WALKS.one_dimensional_excess / size
+    walk["log_step"] = tune_step(state, walk["log_step"], 2 * error)
+    walk["window"] = add_rows(walk["window"], free, dense=walk["factor"].ndim == 2)
+    if window_is_full(state, walk["opened"], WALKS.fewest_window_steps):
         # A tuned walk needs about three steps a dimension to forget where it was.
-        independent = len(free) - 1 + window["count"] / (3 * size)
-        factor = _reshaped(tuning["factor"].double(), window, independent).to(free.dtype)
-        tuning.update(factor=factor if is_usable(factor) else tuning["factor"], opened=state.step + 1, window={})
-    return tuning
+        independent = len(free) - 1 + walk["window"]["count"] / (3 * size)
+        factor = cast_like(_reshaped(precise(walk["factor"]), walk["window"], independent), free)
+        if is_usable(factor):
+            walk["factor"] = factor
+        walk["opened"] = state.step
+        walk["window"] = {}
+    return walk
 
 
 def _reshaped(factor: Tensor, window: Moments, independent: float) -> Tensor:

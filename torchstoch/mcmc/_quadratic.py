@@ -33,9 +33,9 @@ class Quadratic:
         self.size = len(matrix)
         self.spins = bool(spins)
         self.offset = float(offset)
-        self._matrix = matrix.to("cpu", torch.float64).to_sparse_coo().coalesce()
-        self._fields = torch.zeros(self.size) if fields is None else as_tensor(fields, "fields").detach()
-        self._fields = self._fields.to("cpu", torch.float64)
+        self._matrix = matrix.cpu().double().to_sparse_coo().coalesce()
+        self._fields = torch.zeros(self.size, device="cpu") if fields is None else as_tensor(fields, "fields").detach()
+        self._fields = self._fields.cpu().double()
         if self._fields.shape != (self.size,):
             raise ValueError(f"fields must have shape ({self.size},) as couplings has, got {tuple(self._fields.shape)}")
         if not (self._matrix.values().isfinite().all() and self._fields.isfinite().all()):
@@ -50,16 +50,19 @@ class Quadratic:
                 f"edges must be pairs of node numbers from 0, got {pairs.dtype} of shape {tuple(pairs.shape)}"
             )
         size = check_count("nodes", nodes or int(pairs.max()) + 1, int(pairs.max()) + 1)
-        values = (torch.ones(len(pairs)) if weights is None else as_tensor(weights, "weights")).to("cpu", torch.float64)
+        values = torch.ones_like(pairs[:, 0]) if weights is None else as_tensor(weights, "weights")
+        values = values.cpu().double()
         if values.shape != (len(pairs),):
             raise ValueError(
                 f"weights must have one value for each of {len(pairs)} edges, got shape {tuple(values.shape)}"
             )
         degrees = values.new_zeros(size).index_add_(0, pairs.long().T.flatten(), values.repeat(2))
-        return cls(torch.sparse_coo_tensor(pairs.T, -2 * values, (size, size), check_invariants=True), degrees)
+        return cls(
+            torch.sparse_coo_tensor(pairs.T, -2 * values, (size, size), device="cpu", check_invariants=True), degrees
+        )
 
     def __call__(self, states: Tensor) -> Tensor:
-        """The value of each row, in float64."""
+        """The value of each row of `states`, in float64 where the device has it."""
         if not isinstance(states, Tensor) or states.shape[1:] != (self.size,):
             raise ValueError(f"a state of this model is a tensor of shape (chains, {self.size})")
         return self._couplings.values(self._to_spins(states))
@@ -82,5 +85,5 @@ class Quadratic:
             fields = (fields / 2).index_add(0, rows, values).index_add(0, columns, values)
         apart = rows != columns
         indices = torch.stack([rows, columns])[:, apart]
-        half = torch.sparse_coo_tensor(indices, values[apart], self._matrix.shape, check_invariants=False)
+        half = torch.sparse_coo_tensor(indices, values[apart], self._matrix.shape, device="cpu", check_invariants=False)
         return Couplings((half + half.T).coalesce(), fields, offset + float(values[~apart].sum()))

@@ -1,25 +1,44 @@
 """What a run remembers of its steps: the draws if they are wanted, and sums that take constant memory."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._precision import precise
 from ._diagnostics import FEWEST_DRAWS, rhat_from
-from ._kernel import Info, State
+from ._kernel import Info, State, statistics_of
 from ._positions import Position, apply, choose, flatten, parts
 from ._tuning import Moments, add_rows
 
 _MOST_STREAMED = 1024  # Coordinates for which a covariance matrix is kept when the draws are not.
+_STATISTICS_BYTES = 32  # For each draw of each chain, at most.
 
 
 @dataclass
 class Record:
-    """Per chain: `chain_means` and `chain_spreads` are the moments of the kept draws, in float64.
+    """The memory of a run. Tensors have the chains as their first dimension.
 
-    `earlier` has the count and those moments as they stood at the last two counts that were powers of two.
+    Attributes:
+        best: Each chain's kept draw with the highest log-density.
+        best_log_prob: Those log-densities.
+        acceptance: The sum over the steps after warm-up of the probability of accepting the move.
+        divergences: The number of those steps that diverged.
+        chain_means: The mean of the kept draws, of shape (chains, coordinates), in float64.
+        chain_spreads: Their sum of centered squares, likewise.
+        kept: The `position`, `log_prob`, `diverged` and `statistics` of each draw, or None if they are not wanted.
+            Tensors have the shape (chains, room, ...), and the first `count` draws are filled.
+        pooled: The moments of all chains together, if the draws are not kept.
+        earlier: `count`, `chain_means` and `chain_spreads` as they stood at the last two powers of two.
+        count: The number of kept draws.
+        steps: The number of steps after warm-up.
+        restarts: How often warm-up moved a chain.
+        doubtful_restarts: How often the mode that it left might have mattered.
+        gradients: The leapfrog steps of each chain after warm-up, or 0 if there were none.
+        warmup_gradients: Those during warm-up.
     """
 
     best: Position
@@ -35,15 +54,23 @@ class Record:
     steps: int = 0
     restarts: int = 0
     doubtful_restarts: int = 0
+    gradients: Tensor | int = 0
+    warmup_gradients: Tensor | int = 0
 
     @classmethod
     def start(cls, state: State, keep_draws: bool) -> "Record":
-        zeros = torch.zeros_like(state.log_prob, dtype=torch.float64)
-        flags = torch.zeros_like(state.log_prob, dtype=torch.bool)
-        sums = torch.zeros_like(flatten(state.position), dtype=torch.float64)
-        kept = {"position": state.position, "log_prob": state.log_prob, "diverged": flags}
-        empty = _each(lambda value: value[:, None][:, :0], kept) if keep_draws else None
-        return cls(state.position, state.log_prob - math.inf, zeros, zeros.long(), sums, sums, empty)
+        zeros = torch.zeros_like(state.log_prob)
+        sums = torch.zeros_like(precise(flatten(state.position)))
+        draw = {"position": state.position, "log_prob": state.log_prob, "diverged": zeros.bool(), "statistics": {}}
+        return cls(
+            best=state.position,
+            best_log_prob=state.log_prob - math.inf,
+            acceptance=precise(zeros),
+            divergences=zeros.long(),
+            chain_means=sums,
+            chain_spreads=sums,
+            kept=_each(lambda value: value[:, None][:, :0], draw) if keep_draws else None,
+        )
 
     def with_room(self, draws: int) -> "Record":
         """A copy that can keep `draws` in all."""
@@ -56,21 +83,28 @@ class Record:
         return replace(self, kept=None if self.kept is None else _each(grown, self.kept))
 
     def bytes_for(self, draws: int) -> int:
-        values = [] if self.kept is None else [*parts(self.best).values(), self.best_log_prob]
-        return draws * sum(value.nbytes for value in values)
+        """The memory that so many draws of each chain would take."""
+        if self.kept is None:
+            return 0
+        positions = sum(value.nbytes for value in parts(self.best).values())
+        return draws * (positions + self.best_log_prob.nbytes + _STATISTICS_BYTES * len(self.acceptance))
+
+    def add_warmup_step(self, info: Info) -> None:
+        if "n_steps" in statistics_of(info):
+            self.warmup_gradients = self.warmup_gradients + statistics_of(info)["n_steps"].long()
 
     def add_step(self, info: Info) -> None:
-        self.steps = self.steps + 1
-        self.acceptance = self.acceptance + info.acceptance
+        self.steps += 1
+        self.acceptance = self.acceptance + precise(info.acceptance)
         if info.diverged is not None:
             self.divergences = self.divergences + info.diverged
+        if "n_steps" in statistics_of(info):
+            self.gradients = self.gradients + statistics_of(info)["n_steps"].long()
 
     def add_draw(self, state: State, info: Info) -> None:
-        rows = flatten(apply(Tensor.double, state.position))
+        rows = flatten(apply(precise, state.position))
         if self.kept is not None:
-            diverged = False if info.diverged is None else info.diverged
-            new = {"position": state.position, "log_prob": state.log_prob, "diverged": diverged}
-            _each(lambda room, value: room.__setitem__((slice(None), self.count), value), self.kept, new)
+            self._keep(self.kept, state, info)
         elif rows.shape[1] <= _MOST_STREAMED:
             self.pooled = add_rows(self.pooled, rows, dense=True)
         self.count += 1
@@ -82,23 +116,39 @@ class Record:
         self.best = choose(state.log_prob > self.best_log_prob, state.position, self.best)
         self.best_log_prob = self.best_log_prob.maximum(state.log_prob)
 
+    def _keep(self, kept: dict[str, Any], state: State, info: Info) -> None:
+        for name, value in parts(state.position).items():
+            parts(kept["position"])[name][:, self.count] = value
+        kept["log_prob"][:, self.count] = state.log_prob
+        if info.diverged is None:
+            kept["diverged"][:, self.count].zero_()
+        else:
+            kept["diverged"][:, self.count] = info.diverged
+        if statistics := statistics_of(info):
+            for name, value in {"acceptance_rate": info.acceptance, **statistics}.items():
+                if name not in kept["statistics"]:  # Draws from a checkpoint that lacked it are marked as unknown.
+                    unknown = math.nan if value.is_floating_point() else 0
+                    kept["statistics"][name] = value.new_full(kept["log_prob"].shape, unknown)
+                kept["statistics"][name][:, self.count] = value
+
     def variance(self) -> Tensor:
+        """The variance of each coordinate over all kept draws."""
         between = self.count * (self.chain_means - self.chain_means.mean(0)).square().sum(0)
         return (self.chain_spreads.sum(0) + between) / (self.count * len(self.chain_means) - 1)
 
     def covariance(self) -> Tensor:
+        """The covariance of all kept draws, of shape (coordinates, coordinates)."""
         pooled = self.pooled
         if self.kept is not None:
             for index in range(self.count):
-                pooled = add_rows(
-                    pooled, flatten(apply(lambda value, at=index: value[:, at].double(), self.kept["position"])), True
-                )
+                draw = apply(lambda value, at=index: precise(value[:, at]), self.kept["position"])
+                pooled = add_rows(pooled, flatten(draw), dense=True)
         if not pooled:
             raise ValueError(f"keep_draws=False keeps a covariance of at most {_MOST_STREAMED} coordinates; use std()")
         return pooled["spread"] / (pooled["count"] - 1)
 
     def split_rhat(self) -> Tensor:
-        """Without the draws. Cutting each chain near its middle shows a drift that all chains share."""
+        """R-hat without the draws. Cutting each chain near its middle shows a drift that all chains share."""
         if self.count < 2 * FEWEST_DRAWS or not self.earlier:
             return self.chain_means[0] * math.nan
         early, means, spreads = min(self.earlier, key=lambda moments: abs(2 * moments[0] - self.count))
@@ -108,19 +158,22 @@ class Record:
         variances = torch.cat([spreads / (early - 1), late_spreads.clamp(min=0) / (late - 1)])
         return rhat_from(torch.cat([means, late_means]).T, variances.T, self.count // 2)
 
+    def unchanged(self) -> dict[str, Tensor]:
+        """For each part, whether each of its coordinates kept one value in all draws of all chains."""
+        is_still = (self.chain_spreads == 0).all(0) & (self.chain_means == self.chain_means[0]).all(0)
+        values = parts(self.best)
+        return dict(zip(values, is_still.split([value[0].numel() for value in values.values()]), strict=True))
+
     def frozen(self) -> Tensor:
-        """Coordinates that kept one value where that is suspect: bits and matrices often have constant entries."""
-        values = list(parts(self.best).values())
-        pieces = (self.variance() == 0).split([value[0].numel() for value in values])
-        return torch.cat(
-            [
-                still & (value.is_floating_point() and (still.all() or (value.ndim <= 2 and value.frac().any())))
-                for still, value in zip(pieces, values, strict=True)
-            ]
-        )
+        """Whether each coordinate kept one value where that is suspect: bits and matrices often have constants."""
+        masks = []
+        for value, is_still in zip(parts(self.best).values(), self.unchanged().values(), strict=True):
+            is_suspect = value.is_floating_point() and bool(is_still.all() or (value.ndim <= 2 and value.frac().any()))
+            masks.append(is_still & is_suspect)
+        return torch.cat(masks)
 
     def stuck_chains(self) -> Tensor:
-        """Among many short or discrete chains a few stand still by chance; this tells apart those that do not."""
+        """Whether each chain never moved. Among many short or discrete chains a few do so by chance, and pass."""
         is_still = (self.chain_spreads == 0).all(1)
         chance_of_a_rejection = 1 - float(self.acceptance.mean()) / self.steps
         is_discrete = all(
@@ -130,5 +183,5 @@ class Record:
         return is_still & (self.count > 1) & (is_still.all() | (not by_chance))
 
 
-def _each(function: Any, table: dict[str, Any], *others: dict[str, Any]) -> dict[str, Any]:
-    return {name: apply(function, value, *(other[name] for other in others)) for name, value in table.items()}
+def _each(function: Callable[[Tensor], Tensor], table: dict[str, Any]) -> dict[str, Any]:
+    return {name: apply(function, value) for name, value in table.items()}

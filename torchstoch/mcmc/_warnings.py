@@ -4,60 +4,126 @@ import torch
 from torch import Tensor
 
 from .._warn import warn
-from ._positions import apply, name_chains
+from ._kernel import Info, State, statistics_of
+from ._positions import name_chains, take
 from ._target import Faults
 
 MOST_RHAT = 1.05
-_MOST_RESTARTED = 0.1
 _COARSEST_STEP = 0.1  # Nats between neighbouring values of the log-density.
+_LOOKS = 10  # At the state of a warm-up.
+_FIRST_LOOK = 0.3  # The fraction of a warm-up in which trouble is usual.
+_LONG_TRAJECTORY = 100  # Gradients. A lower limit is the user's own choice, and reaching it is no surprise.
 
 
-def warn_of_faults(faults: Faults) -> None:
-    if count := int(faults.count):
+class Watch:
+    """Looks at a warm-up ten times, and warns of each kind of trouble once, as soon as it is clear."""
+
+    def __init__(self, state: State) -> None:
+        self._period = max(10, state.warmup // _LOOKS)
+        self._reported: set[str] = set()
+        self._begin_period(state)
+
+    def _begin_period(self, state: State) -> None:
+        self._steps = 0
+        self._height = state.log_prob.median()
+        self._faults = state.target.faults.count
+        self._cut_off: Tensor | float = 0.0
+
+    def observe(self, state: State, info: Info) -> None:
+        """Take note of the step of warm-up that led to `state`."""
+        self._steps += 1
+        statistics = statistics_of(info)
+        if "reached_max_treedepth" in statistics:
+            is_cut_off = statistics["reached_max_treedepth"] & (statistics["n_steps"] >= _LONG_TRAJECTORY)
+            self._cut_off = self._cut_off + is_cut_off.float().mean()
+        if self._steps < self._period:
+            return
+        if state.step >= _FIRST_LOOK * state.warmup:
+            self._look(state, info)
+        self._begin_period(state)
+
+    def _look(self, state: State, info: Info) -> None:
+        when = f"at step {state.step} of warm-up, "
+        if state.log_prob.median() - self._height < 0.01 * self._height.abs():  # The chains have stopped climbing.
+            self.check_resolution(state, when)
+        if self._cut_off > self._steps / 2:
+            step_size = float(statistics_of(info)["step_size"].median())
+            advice = "" if state.log_prob.dtype == torch.float64 else "use float64 for the state and the data, or "
+            self._report(
+                "cut off",
+                f"{when}the step size has fallen to {step_size:.0e}, and most trajectories reach their limit, so the "
+                f"run will be slow and may not mix; {advice}rescale the unknowns, or use a non-centered form",
+            )
+        if state.target.faults.count - self._faults > self._steps * len(state.log_prob) / 2:
+            self._report("faults", when + "most moves fail: " + _describe(state.target.faults))
+
+    def check_resolution(self, state: State, when: str = "") -> None:
+        """Warn if the log-density is so large that its rounding errors spoil the accept test."""
+        size = float(state.log_prob.abs().median())
+        dtype = state.target.dtype
+        if (step := size * torch.finfo(dtype).eps) > _COARSEST_STEP:
+            self._report(
+                "resolution",
+                f"{when}log_prob is about {size:.0e}, where {dtype} has a resolution of {step:.1f} nats, too coarse "
+                "for the accept test; use float64 for the state and the data, or leave out constant terms",
+            )
+
+    def _report(self, kind: str, message: str) -> None:
+        if kind not in self._reported:
+            self._reported.add(kind)
+            warn(message)
+
+
+def _describe(faults: Faults, name: str = "log_prob", points: str = "proposed points") -> str:
+    raised = "" if faults.error is None else f" (or it raised {faults.error})"
+    return (
+        f"{name} or its gradient was NaN or infinite at {int(faults.count)} {points}{raised}, which were "
+        f"rejected, such as {take(faults.point, 0)}; fix it there, or declare its bounds in constraints="
+    )
+
+
+def warn_of_faults(faults: Faults, name: str = "log_prob", points: str = "proposed points") -> None:
+    if int(faults.count):
+        warn(_describe(faults, name, points))
+
+
+def warn_of_restarts(doubtful: int, chains: int) -> None:
+    if doubtful:
         warn(
-            f"log_prob or its gradient was NaN or infinite at {count} proposed points, which were rejected, such as "
-            f"{apply(lambda value: value[0], faults.point)}; fix it there, or declare its bounds in constraints="
+            f"warm-up restarted {min(doubtful, chains)} of {chains} chains that stayed far below the rest, which "
+            "removes any mode that they were in; if it may be wide enough to matter, pass restart=False and use "
+            "ParallelTempering or smc, or else start them better"
         )
 
 
-def warn_of_resolution(log_prob: Tensor, dtype: torch.dtype) -> None:
-    size = float(log_prob.abs().median())
-    if (step := size * torch.finfo(dtype).eps) > _COARSEST_STEP:
-        warn(
-            f"log_prob is about {size:.0e}, where {dtype} has a resolution of {step:.1f} nats, too coarse "
-            "for the accept test; use float64 for the state and the data, or leave out constant terms"
-        )
+def mixing_problems(rhat: Tensor, labels: list[str], stuck: Tensor, frozen: Tensor) -> list[str]:
+    """The worst sign that the chains have not mixed, if there is one, in a list.
 
-
-def warn_of_restarts(restarts: int, chains: int) -> None:
-    if restarts > _MOST_RESTARTED * chains:
-        warn(
-            f"warm-up restarted {restarts} of {chains} chains that stayed far below the rest; if they may have been "
-            "in a wide mode that matters, pass restart=False and use ParallelTempering, or else start them better"
-        )
-
-
-def mixing_problems(
-    rhat: Tensor, labels: list[str], stuck: Tensor, frozen: Tensor, divergences: int, steps: int
-) -> list[str]:
-    problems = []
+    Args:
+        rhat: That of each coordinate.
+        labels: The name of each coordinate.
+        stuck: Whether each chain never moved.
+        frozen: Whether each coordinate never changed, where that is suspect.
+    """
+    worst = rhat.nan_to_num(1).max(0)
     if stuck.any():
-        problems.append(
-            f"{name_chains(stuck)} never moved, so no error can be estimated; use more warmup or smaller steps"
-        )
-    elif (worst := rhat.nan_to_num(1).max(0)).values > MOST_RHAT:
-        problems.append(
+        return [f"{name_chains(stuck)} never moved, so no error can be estimated; use more warmup or smaller steps"]
+    if worst.values > MOST_RHAT:
+        return [
             f"the chains have not mixed: R-hat is {worst.values:.2f} for {labels[worst.indices]}; use more warmup and "
-            "draws, HMC if there is a gradient, or ParallelTempering if there are several modes; for many short "
-            "chains, see nested_rhat"
-        )
-    elif frozen.any():
-        problems.append(
-            f"{labels[frozen.byte().argmax()]} never changed in any chain; if it is no constant, check its update"
-        )
-    if divergences > steps / 1000:
-        problems.append(
-            f"{divergences} of {steps} trajectories diverged, so part of the target may be missed; "
-            "raise target_acceptance, declare bounds in constraints=, or use a non-centered form"
-        )
-    return problems
+            "draws, HMC or NUTS if there is a gradient, or ParallelTempering or smc if there are several modes; for "
+            "many short chains, see nested_rhat"
+        ]
+    if frozen.any():
+        return [f"{labels[frozen.byte().argmax()]} never changed in any chain; if it is no constant, check its update"]
+    return []
+
+
+def divergence_problems(divergences: int, trajectories: int) -> list[str]:
+    """A message, in a list, if more than one trajectory in a thousand diverged."""
+    if divergences <= trajectories / 1000:
+        return []
+    return [
+        f"{divergences} of {trajectories} trajectories diverged, so part of the target may be missed; "
+        "raise target_acceptance, declare bounds in constraints=, or use a non-centered form"
+    ]

@@ -1,0 +1,111 @@
+"""`from_pyro` against Pyro's own densities and against closed forms."""
+
+import math
+
+import pytest
+import torch
+from enumeration import MOST_STANDARD_ERRORS
+
+from torchstoch import mcmc
+
+pyro = pytest.importorskip("pyro")
+dist = pyro.distributions
+pytestmark = pytest.mark.filterwarnings("ignore:the chains have not mixed")
+COUNTS = torch.tensor([3.0, 7.0, 4.0, 6.0])
+
+
+def poisson(counts, shape=2.0):
+    rate = pyro.sample("rate", dist.Gamma(shape, 1.0))
+    pyro.deterministic("interval", 1 / rate)
+    with pyro.plate("days", len(counts)):
+        pyro.sample("counts", dist.Poisson(rate), obs=counts)
+
+
+def everything():
+    cuts = pyro.sample("cuts", dist.ImproperUniform(dist.constraints.ordered_vector, (), (2,)))
+    shares = pyro.sample("shares", dist.Dirichlet(torch.ones(3)))
+    factor = pyro.sample("factor", dist.LKJCholesky(2, 2.0))
+    with pyro.plate("groups", 3):
+        sds = pyro.sample("sds", dist.HalfCauchy(1.0))
+        with pyro.poutine.scale(scale=2.5), pyro.poutine.mask(mask=torch.tensor([True, False, True])):
+            pyro.sample("y", dist.Normal(shares, sds), obs=torch.tensor([0.5, 1e9, -1.0]))
+    pyro.sample("pair", dist.MultivariateNormal(cuts, scale_tril=factor), obs=torch.ones(2))
+    pyro.factor("penalty", -cuts.square().sum())
+
+
+def branching():
+    x = pyro.sample("x", dist.Normal(0.0, 1.0))
+    pyro.sample("y", dist.Normal(x if x > 0 else 2 * x, 1.0), obs=torch.tensor(0.3))
+
+
+@pytest.mark.parametrize("model", [everything, branching])
+def test_the_density_is_pyros_own(model):
+    posterior = mcmc.from_pyro(model)
+    initial = posterior.initial(5, seed=0)
+    points = [{name: value[chain] for name, value in initial.items()} for chain in range(5)]
+    expected = [pyro.poutine.trace(pyro.condition(model, point)).get_trace().log_prob_sum() for point in points]
+    torch.testing.assert_close(posterior(initial), torch.stack(expected))
+    torch.testing.assert_close(posterior.log_prior(initial) + posterior.log_likelihood(initial), posterior(initial))
+    torch.testing.assert_close(posterior.initial(5, seed=0), initial)
+
+
+@pytest.mark.filterwarnings("error:vmap")
+def test_a_model_is_sampled_within_its_bounds_and_exported():
+    posterior = mcmc.from_pyro(poisson, COUNTS, shape=2.0)
+    trace = mcmc.sample(posterior, posterior.initial(64), kernel=mcmc.HMC(), warmup=60, draws=60, seed=0)
+    assert abs(trace.mean()["rate"] - 22 / 5) < MOST_STANDARD_ERRORS * trace.mcse()["rate"] < 0.2
+    pytest.importorskip("arviz_base")
+    data = trace.to_arviz(
+        log_likelihood=posterior.pointwise_log_likelihood, predict=posterior.predict, observed=posterior.observed
+    )
+    expected = dist.Poisson(trace.draws["rate"][..., None]).log_prob(COUNTS)
+    torch.testing.assert_close(torch.from_numpy(data["log_likelihood"]["counts"].values), expected)
+    assert data["posterior_predictive"]["counts"].values.var() == pytest.approx(22 / 5 + 22 / 25, rel=0.1)
+    assert data["posterior_predictive"]["interval"].shape == (64, 60)
+
+
+def test_smc_gives_a_models_evidence():
+    posterior = mcmc.from_pyro(poisson, COUNTS)
+    result = mcmc.smc(posterior.log_prior, posterior.log_likelihood, posterior.prior_draws(1000), seed=0)
+    truth = math.lgamma(22) - 22 * math.log(5) - (COUNTS + 1).lgamma().sum()
+    assert abs(result.log_evidence - truth) < MOST_STANDARD_ERRORS * result.stderr < 0.5
+
+
+def test_the_density_is_zero_outside_any_support():
+    def model():
+        least = pyro.sample("least", dist.Exponential(1.0))
+        pyro.sample("y", dist.Pareto(least.abs(), 1.0), obs=torch.tensor(2.0))
+
+    values = mcmc.from_pyro(model)({"least": torch.tensor([-1.0, 1.0, 3.0])})
+    assert values.isfinite().tolist() == [False, True, False]
+
+
+def discrete():
+    pyro.sample("z", dist.Bernoulli(0.5))
+
+
+def nested_bounds():
+    pyro.sample("inner", dist.Uniform(0.0, pyro.sample("outer", dist.Exponential(1.0))))
+
+
+def subsampled():
+    mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", 4, subsample_size=2) as rows:
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=COUNTS[rows])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: mcmc.from_pyro(discrete), "'z' is discrete"),
+        (lambda: mcmc.from_pyro(nested_bounds), "'inner' depend on another unknown"),
+        (lambda: mcmc.from_pyro(subsampled), "'rows' draws a subsample"),
+        (lambda: mcmc.from_pyro(lambda: None), "no unknowns"),
+        (lambda: mcmc.from_pyro(poisson, COUNTS + 0.5), "support"),
+        (lambda: mcmc.from_pyro(poisson, COUNTS)({"speed": COUNTS}), r"the chains of \['rate'\]"),
+        (lambda: mcmc.from_pyro(poisson, COUNTS)({"rate": COUNTS[:, None]}), r"then the shape \(\)"),
+    ],
+)
+def test_what_would_go_wrong_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

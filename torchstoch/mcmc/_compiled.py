@@ -1,0 +1,108 @@
+"""The leapfrog step and the density as one compiled function."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from .._seeds import private_rng
+from .._warn import warn
+from ._integrator import Dynamics, Phase, Point, lose
+from ._kernel import State
+from ._metric import Metric
+from ._positions import Position, choose, like, parts
+from ._target import NUMERICAL_ERRORS, first_line, without_validation
+
+CompiledStep = Callable[..., list[Tensor]]
+
+
+class CompiledDynamics(Dynamics):
+    """Takes each step by compiled code, and takes it again uncompiled if the density raised or gave NaN."""
+
+    def __init__(self, state: State, beta: float | Tensor) -> None:
+        super().__init__(state, beta)
+        self._betas = beta if isinstance(beta, Tensor) else torch.full_like(state.log_prob, beta)
+        self._fallback = [value.contiguous() for value in parts(state.position).values()]
+
+    def leapfrog(self, phase: Phase, step_sizes: Tensor, metric: Metric) -> Phase:
+        cache = self.state.target.compiled
+        if cache is None:
+            return super().leapfrog(phase, step_sizes, metric)
+        moving = [phase.point.free, phase.momentum, phase.force, step_sizes, self._betas, *metric]
+        arguments = [value.contiguous() for value in moving] + self._fallback
+        key = (type(metric), *((value.shape, value.dtype) for value in arguments))
+        if key not in cache:
+            cache[key] = self._compile(arguments, phase, metric)
+        if cache[key] is not None:
+            try:
+                free, log_prob, log_jacobian, gradient, momentum, force, faults = cache[key](*arguments)
+            except NUMERICAL_ERRORS:
+                pass  # The plain step finds the chains that are to blame.
+            else:
+                if not faults.is_cpu or faults.any():
+                    self.state.target.record_faults(faults, self.space.constrain(free)[0])
+                return Phase(Point(free, log_prob, log_jacobian, gradient), momentum, force)
+        return super().leapfrog(phase, step_sizes, metric)
+
+    def _compile(self, arguments: list[Tensor], phase: Phase, metric: Metric) -> CompiledStep | None:
+        """Trace the step with its backward pass, compile it, and check it. If any of that fails, warn."""
+        from torch import _inductor
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        def step(free: Tensor, momentum: Tensor, force: Tensor, sizes: Tensor, betas: Tensor, *rest: Tensor) -> Any:
+            fallback = like(
+                self.state.position, dict(zip(parts(self.state.position), rest[len(metric) :], strict=True))
+            )
+            traced = _TracedDynamics(replace(self.state, position=fallback), betas)
+            start = Phase(phase.point._replace(free=free), momentum, force)
+            end = traced.leapfrog(start, sizes, type(metric)(*rest[: len(metric)]))
+            return [*end.point, end.momentum, end.force, traced.faults]
+
+        # Steps of size 0 stay where the density is known to be sound. Copies keep equal inputs apart in the trace.
+        still = [value.clone() for value in arguments]
+        still[3].zero_()
+        nudged = [*still[:3], arguments[3] / 16, *still[4:]]
+        try:
+            with without_validation(), private_rng(0, phase.momentum.device):
+                graph = make_fx(step)(*still)
+                if any(
+                    torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in graph.graph.nodes
+                ):
+                    raise ValueError("it draws random numbers")
+                # Inductor is called directly, as the guards of `torch.compile` would cost as much as a small step.
+                compiled = cast(CompiledStep, _inductor.compile(graph, still))
+                if not _agree(compiled(*nudged), step(*nudged)):
+                    raise ValueError("its compiled form gives other values, as when it leaves PyTorch for NumPy")
+        except Exception as error:  # Tracing and compiling can fail in any way, and a compiler may be missing.
+            reason = first_line(error)
+            warn(f"log_prob could not be compiled ({reason}), so it runs uncompiled; pass compile=False to skip this")
+            return None
+        return compiled
+
+
+class _TracedDynamics(Dynamics):
+    """The same dynamics with no branch on any value. `faults` marks the chains whose density or gradient was NaN."""
+
+    faults: Tensor
+
+    def _log_prob(self, position: Position) -> Tensor:
+        target = self.state.target
+        self._inside = target.is_inside(position)
+        return target.evaluate(choose(self._inside, position, self.state.position))
+
+    def _checked(self, point: Point, position: Position) -> Point:
+        is_sound = point.log_prob.isfinite() & point.gradient.isfinite().all(1)
+        self.faults = self._inside & ~is_sound & (point.log_prob != -math.inf)
+        return lose(point, ~(self._inside & is_sound))
+
+
+def _agree(compiled: list[Tensor], plain: list[Tensor]) -> bool:
+    """Whether the log-densities and the forces are equal, up to rounding, in most chains."""
+    _, log_prob, _, _, _, force, _ = compiled
+    _, plain_log_prob, _, _, _, plain_force, _ = plain
+    same_force = (force - plain_force).norm(dim=1) <= 0.01 * plain_force.norm(dim=1) + 1e-3
+    same = torch.isclose(log_prob, plain_log_prob, rtol=1e-5, atol=1e-3) & (same_force | plain_force.isnan().any(1))
+    return bool(same.float().mean() >= 0.75)
