@@ -20,3 +20,8 @@ def test_cooling_about_right_ends_highest(run_recipe):
         max(("too fast", "about right", "too slow"), key=lambda name: metrics[name]["last_mean_height"])
         == "about right"
     )
+
+
+def test_the_evidence_picks_the_true_degree(run_recipe):
+    metrics = run_recipe("model-comparison", "--degree", "5", "--particles", "500", pictures=["evidence"])
+    assert metrics["chosen_degree"] == 3
