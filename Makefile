@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= rbm belief_nets optim mcmc linear
+BENCHMARKS ?= rbm belief_nets optim mcmc annealing linear
 
 .PHONY: mnist test lint bench test-cuda bench-cuda
 

@@ -1,167 +1,205 @@
-"""Samplers beside Pyro, BlackJAX and emcee, and annealing beside dwave-samplers. About 8 minutes on two cores.
+"""Samplers beside their peers, and `smc` beside closed forms. About 30 minutes on two cores.
 
-The measure is the smallest bulk ESS of any coordinate, over all the seconds of a run, warm-up included.
+The measure of speed is the smallest bulk ESS of any coordinate, over all the seconds of a run. Each contender has one
+core to itself, and as many run side by side as there are cores.
 """
 
+import math
+import multiprocessing
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import blackjax
-import dimod
-import emcee
-import jax
-import jax.numpy as jnp
+import mcmc_contenders as contenders
 import numpy as np
 import torch
-from arviz_stats.base import array_stats
-from dwave.samplers import SimulatedAnnealingSampler
 from mcmc_targets import Target, targets
-from pyro.infer import MCMC, NUTS
-from report import chosen_parts, median_seconds, print_table
-from scipy.special import log_expit
+from report import chosen_parts, print_table
+from torch.distributions import MultivariateNormal
 
 from torchstoch import mcmc
 
-CHAINS = {"logistic": 2048, "eight_schools": 2048, "kidiq": 512, "sblrc": 2048, "gauss_mix": 128}
-
-Draws = tuple[np.ndarray, float]
-"""Of shape (chains, draws, coordinates), and the seconds of the run that went to compilation."""
-
-
-def in_torch(target: Target) -> Callable[[Any], Any]:
-    return target.bind(
-        torch.from_numpy, exp=torch.exp, logaddexp=torch.logaddexp, log_sigmoid=torch.nn.functional.logsigmoid
-    )
+SECONDS = 12
+SLOW_SECONDS = {"lotka_volterra": 40}
+CHAINS = {"logistic": 512, "hierarchical": 256, "eight_schools": 1024, "kidiq": 256, "sblrc": 1024, "gauss_mix": 64}
+CHAINS |= {"earn_height": 128, "lotka_volterra": 1024}
+HMC_WARMUP = 100
+SMC_SEEDS = 20
+PARTICLES = 4000
 
 
-def starts(target: Target, chains: int) -> np.ndarray:
-    return np.random.default_rng(0).uniform(-1, 1, (chains, target.size)).astype(np.float32)
+def hmc(target: Target, seconds: float) -> contenders.Run:
+    return contenders.ours(target, seconds, mcmc.HMC(target_acceptance=0.8), CHAINS[target.name], warmup=HMC_WARMUP)
 
 
-def ours(target: Target, kernel: mcmc.Kernel, chains: int, **settings: int) -> Draws:
-    initial = torch.from_numpy(starts(target, chains))
-    return mcmc.sample(in_torch(target), initial, kernel=kernel, seed=0, progress=False, **settings).draws.numpy(), 0
+CONTENDERS: dict[str, Callable[[Target, float], contenders.Run]] = {
+    "HMC": hmc,
+    "NumPyro": contenders.numpyro_nuts,
+    "BlackJAX": partial(contenders.blackjax_nuts, chains=1),
+    "BlackJAX, 64 chains": partial(contenders.blackjax_nuts, chains=64),
+    "nutpie": contenders.nutpie_nuts,
+    "Pyro": contenders.pyro_nuts,
+    "Metropolis": partial(contenders.ours, kernel=mcmc.Metropolis(), chains=512, warmup=1500, thin=20),
+    "emcee": contenders.emcee_walkers,
+}
 
 
-def pyro_nuts(target: Target, is_dense: bool) -> Draws:
-    """One chain, compiled. Its time is halved, as if a second process had scaled perfectly."""
-    density = in_torch(target)
-    kernel = NUTS(
-        potential_fn=lambda x: -density(x["x"]),
-        full_mass=is_dense,
-        jit_compile=True,
-        ignore_jit_warnings=True,
-        max_tree_depth=7,
-    )
-    run = MCMC(kernel, 700, 300, initial_params={"x": torch.from_numpy(starts(target, 1)[0])}, disable_progbar=True)
-    run.run()
-    return run.get_samples()["x"].numpy()[None], 0
+def take_a_core(cores: Any) -> None:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {cores.get()})
 
 
-def blackjax_nuts(target: Target, chains: int, draws: int) -> Draws:
-    """One chain's window adaptation with a dense metric, shared by all chains, which start where it ended."""
-    density = target.bind(jnp.asarray, exp=jnp.exp, logaddexp=jnp.logaddexp, log_sigmoid=jax.nn.log_sigmoid)
-
-    def run(key: Any) -> Any:
-        warmup = blackjax.window_adaptation(blackjax.nuts, density, is_mass_matrix_diagonal=False)
-        (state, tuned), _ = warmup.run(key, jnp.asarray(starts(target, 1)[0]), 1000)
-        step = blackjax.nuts(density, **tuned).step
-
-        def advance(state: Any, key: Any) -> Any:
-            state = step(key, state)[0]
-            return state, state.position
-
-        keys = jax.random.split(jax.random.fold_in(key, 1), (chains, draws + 10))
-        return jax.vmap(lambda own: jax.lax.scan(advance, state, own)[1][10:])(keys)
-
-    started = time.perf_counter()
-    compiled = jax.jit(run).lower(key := jax.random.key(0)).compile()
-    compiling = time.perf_counter() - started
-    return np.asarray(compiled(key)), compiling
+def rates(entry: tuple[str, str]) -> tuple[float, float]:
+    """ESS a second over a whole run, and after its start-up. Both are 0 if a mean is off by over 0.1 sd."""
+    name, contender = entry
+    target = next(each for each in targets() if each.name == name)
+    run = CONTENDERS[contender](target, SLOW_SECONDS.get(name, SECONDS))
+    ess = 0 if target.error(run.draws[:, :: 1 + run.draws.size // 10**7]) > 0.1 else contenders.smallest_ess(run.draws)
+    return ess / run.seconds, ess / (run.seconds - run.start_up)
 
 
-def emcee_walkers(target: Target, move: str) -> Draws:
-    density = target.bind(np.float64, exp=np.exp, logaddexp=np.logaddexp, log_sigmoid=log_expit)
-    moves = getattr(emcee.moves, move)()
-    sampler = emcee.EnsembleSampler(
-        128, target.size, lambda x: np.nan_to_num(density(x), nan=-np.inf), vectorize=True, moves=moves
-    )
-    sampler.run_mcmc(starts(target, 128), 5000)
-    return sampler.get_chain(discard=1500, thin=5).swapaxes(0, 1), 0
+def race(names: list[str], entrants: list[str]) -> Iterator[list[tuple[float, float]]]:
+    """For each of the targets `names`, the rates of all `entrants`."""
+    context = multiprocessing.get_context("spawn")
+    cores = context.SimpleQueue()
+    usable = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
+    for core in usable:
+        cores.put(core)
+    with context.Pool(len(usable), take_a_core, (cores,)) as pool:
+        results = pool.imap(rates, [(name, entrant) for name in names for entrant in entrants])
+        for _ in names:
+            yield [next(results) for _ in entrants]
 
 
-def rates(run: Callable[[], Draws]) -> tuple[float, float]:
-    """ESS a second, with and without compilation."""
-    started = time.perf_counter()
-    draws, compiling = run()
-    elapsed = time.perf_counter() - started
-    ess = np.nan_to_num(array_stats.ess(draws, chain_axis=0, draw_axis=1)).min()
-    return ess / elapsed, ess / (elapsed - compiling)
+def speed_rows(names: list[str]) -> Iterator[list[str]]:
+    entrants = ["HMC", "NumPyro", "BlackJAX", "BlackJAX, 64 chains", "nutpie"]
+    for name, (own, numpyro, one, many, nutpie) in zip(names, race(names, entrants), strict=True):
+        peers = [numpyro, np.maximum(one, many), nutpie]
+        leads = np.divide(own, np.max(peers, 0))
+        yield [name, *(f"{rate[0]:,.0f}" for rate in [own, *peers]), *(f"{lead:.1f}x" for lead in leads)]
 
 
-def sampler_row(target: Target) -> list[str]:
-    chains = CHAINS[target.name]
-    kernel = mcmc.HMC(target_acceptance=0.75) if target.name == "logistic" else mcmc.HMC()
-    hmc = rates(partial(ours, target, kernel, chains, warmup=100, draws=600))[0]
-    warmup, thin = (1500, 20) if target.name == "logistic" else (1000, 8)
-    walk = rates(partial(ours, target, mcmc.Metropolis(), chains, warmup=warmup, draws=500, thin=thin))[0]
-    nuts = [rates(partial(blackjax_nuts, target, *shape)) for shape in [(1, 50_000), (128, 600)]]
-    walkers = max(rates(partial(emcee_walkers, target, move))[0] for move in ("StretchMove", "DEMove"))
-    pyro = 2 * max(rates(partial(pyro_nuts, target, dense))[0] for dense in {True, target.size < 20})
-    return [target.name, *(f"{rate:,.0f}" for rate in (hmc, *np.max(nuts, 0), pyro, walk, walkers))]
+def default_run(target: Target, kernel: mcmc.Kernel, chains: int) -> mcmc.Trace:
+    """Nothing here is timed, so JAX solves the ODE, which saves some minutes."""
+    initial = torch.from_numpy(target.starts(chains))
+    density = contenders.through_jax(target) if target.name in SLOW_SECONDS else target.in_torch()
+    return mcmc.sample(density, initial, kernel=kernel, seed=0, progress=False)
 
 
-def max_cut_rows() -> Iterator[list[str]]:
-    """Both run one chain on each core. Ours takes the fewest sweeps that match the peer's mean cut on other seeds."""
-    for nodes in (800, 2000):
-        pairs = np.column_stack(np.triu_indices(nodes, 1))
-        edges = pairs[np.random.default_rng(0).choice(len(pairs), 20_000, replace=False)]
-        ising = dimod.BinaryQuadraticModel.from_ising({}, {tuple(edge): 1.0 for edge in edges.tolist()})
-        hot, cold = mcmc.Quadratic.max_cut(edges)._couplings.temperatures()
+def default_row(target: Target) -> list[str]:
+    """The errors with the defaults, and what a gradient of `NUTS` is worth. NumPyro has the better of its metrics."""
+    nuts = default_run(target, mcmc.NUTS(), 4)
+    traces = [nuts, *(default_run(target, mcmc.HMC(), chains) for chains in (4, 128))]
+    errors = [target.error(trace.draws.numpy()) for trace in traces]
+    own = contenders.smallest_ess(nuts.draws.numpy()) / nuts.gradients
+    metrics = [False, True] if target.size <= contenders.MOST_DENSE else [False]
+    theirs = max(contenders.numpyro_efficiency(target, 1000, is_dense) for is_dense in metrics)
+    cells = [
+        f"{error:.3f}" if math.isfinite(error) else f"R-hat {trace.rhat().max():.3f}"
+        for error, trace in zip(errors, traces, strict=True)
+    ]
+    return [target.name, *cells, f"{own:.3f}", f"{theirs:.3f}", f"{own / theirs:.1f}x"]
 
-        def peer(ising: Any = ising, **options: Any) -> float:
-            def read(seed: int) -> Any:
-                return SimulatedAnnealingSampler().sample(ising, num_reads=16, num_sweeps=1000, seed=seed, **options)
 
-            with ThreadPoolExecutor(2) as pool:
-                energies = [each.record.energy for each in pool.map(read, (1, 2))]
-            return (20_000 - np.mean(energies)) / 2
+def compile_rows() -> Iterator[list[str]]:
+    """Both go on from their warm-up by turns, so that a drift in the machine's speed falls on both."""
+    target = next(targets())
+    for chains, draws in [(4, 1000), (128, 400)]:
+        initial = torch.from_numpy(target.starts(chains))
+        traces = []
+        start_ups = []
+        for kernel in (mcmc.HMC(), mcmc.HMC(compile=True)):
+            started = time.perf_counter()
+            traces.append(mcmc.sample(target.in_torch(), initial, kernel=kernel, draws=1, seed=0, progress=False))
+            start_ups.append(time.perf_counter() - started)
+        costs = np.empty((3, 2))
+        for turn, index in np.ndindex(costs.shape):
+            started = time.perf_counter()
+            gradients = traces[index].extend(draws).gradients / chains
+            costs[turn, index] = 1e6 * (time.perf_counter() - started) / gradients
+        plain, compiled = np.median(costs, 0)
+        yield [
+            str(chains),
+            f"{plain:.0f}",
+            f"{compiled:.0f}",
+            f"{plain / compiled:.1f}x",
+            f"{start_ups[1] - start_ups[0]:.0f}",
+        ]
 
-        def anneal(steps: int, seed: int = 0, edges: Any = edges) -> float:
-            model = mcmc.Quadratic.max_cut(edges)
-            result = mcmc.anneal(model, torch.zeros(32, model.size), steps=steps, seed=seed, progress=False)
-            return result.chain_log_prob.mean().item()
 
-        for label, options in {"default": {}, "our": {"beta_range": (0.5 / hot, 0.5 / cold)}}.items():
-            cut = peer(**options)
-            efforts = (round(50 * 1.2**rise) for rise in range(40))
-            steps = next(steps for steps in efforts if np.mean([anneal(steps, each) for each in (1, 2, 3)]) >= cut)
-            theirs, own = median_seconds({"peer": partial(peer, **options), "ours": partial(anneal, steps)}, 3).values()
-            yield [
-                str(nodes),
-                label,
-                f"{cut:.0f}",
-                f"{theirs:.2f}",
-                f"{own:.3f} ({steps} sweeps)",
-                f"{theirs / own:.1f}x",
-            ]
+def squares(x: torch.Tensor) -> torch.Tensor:
+    return x.square().sum(1) / 2
+
+
+def smc_rows() -> Iterator[list[str]]:
+    torch.manual_seed(0)
+    inputs = torch.randn(100, 20) @ (torch.eye(20) + 0.3 * torch.randn(20, 20))
+    y = inputs @ torch.randn(20) + 0.5 * torch.randn(100)
+    covariance = inputs.double() @ inputs.double().T + 0.25 * torch.eye(100)
+    evidence = MultivariateNormal(torch.zeros_like(covariance[0]), covariance).log_prob(y.double()).item()
+    centers = 2 * torch.randn(2, 30)
+
+    def regression(weights: torch.Tensor) -> torch.Tensor:
+        return -squares((y - weights @ inputs.T) / 0.5) - 100 * math.log(0.5 * math.sqrt(2 * math.pi))
+
+    def two_modes(x: torch.Tensor) -> torch.Tensor:
+        """The mixture over the prior, so that the evidence is 1. The heavier mode is the narrower."""
+        narrow = math.log(0.75 / 0.5**30) - squares((x - centers[0]) / 0.5)
+        wide = math.log(0.25 / 0.6**30) - squares((x - centers[1]) / 0.6)
+        return torch.logaddexp(narrow, wide) + squares(x / 4) + 30 * math.log(4)
+
+    problems = [("regression", regression, 20, 1, evidence, 1), ("two modes", two_modes, 30, 4, 0, 0.75)]
+    for name, log_likelihood, size, sd, truth, weight in problems:
+        results = [
+            mcmc.smc(
+                lambda x, sd=sd: -squares(x / sd), log_likelihood, sd * torch.randn(PARTICLES, size), progress=False
+            )
+            for _ in range(SMC_SEEDS)
+        ]
+        errors = np.abs([result.log_evidence - truth for result in results])
+        covered = (errors < 1.96 * np.array([result.stderr for result in results])).sum()
+        weight_error = max(abs(result.mode_weights[0] - weight) for result in results)
+        yield [
+            name,
+            f"{np.sqrt(np.mean(errors**2)):.3f}",
+            f"{errors.max():.3f}",
+            f"{covered} of {SMC_SEEDS}",
+            f"{weight_error:.3f}",
+        ]
 
 
 def main() -> None:
-    parts = chosen_parts(
-        __doc__, ["samplers", "max-cut"], ["torch", "pyro-ppl", "blackjax", "jax", "emcee", "dwave-samplers"]
-    )
+    packages = ["torch", "jax", "numpyro", "blackjax", "nutpie", "pyro-ppl", "emcee"]
+    parts = chosen_parts(__doc__, ["defaults", *CHAINS, "others", "compile", "smc"], packages)
     warnings.simplefilter("ignore")
-    if "samplers" in parts:
-        header = ["Target", "HMC", "BlackJAX", "BlackJAX, compiled before", "Pyro", "Metropolis", "emcee"]
-        print_table("Smallest ESS a second", header, map(sampler_row, targets()))
-    if "max-cut" in parts:
-        header = ["Nodes", "Peer's temperatures", "Its mean cut", "Its seconds", "Ours", "Speed"]
-        print_table("32 anneals of max-cut, to the cut of 1,000 sweeps of dwave-samplers", header, max_cut_rows())
+    if "defaults" in parts:
+        header = ["Target", "NUTS, 4 chains", "HMC, 4", "HMC, 128", "NUTS: ESS a gradient", "NumPyro", "Ratio"]
+        print_table("The largest error of a mean, in sds, with the defaults", header, map(default_row, targets()))
+    names = [each.name for each in targets() if each.name in parts]
+    if names:
+        header = ["Target", "HMC", "NumPyro", "BlackJAX", "nutpie", "Lead", "Lead after start-up"]
+        print_table("Smallest ESS a second", header, speed_rows(names))
+    if "others" in parts:
+        header = ["HMC", "Pyro", "Metropolis", "emcee"]
+        rows = ([f"{whole:,.0f}" for whole, _ in row] for row in race(["logistic"], header))
+        print_table("Smallest ESS a second on the logistic regression", header, rows)
+    if "compile" in parts:
+        header = ["Chains", "Plain", "Compiled", "Speed", "Seconds to compile"]
+        print_table("Microseconds for each leapfrog step of HMC on the logistic regression", header, compile_rows())
+    if "smc" in parts:
+        header = [
+            "Target",
+            "RMS error of the log evidence",
+            "Largest",
+            "Intervals that cover",
+            "Largest error of the weight",
+        ]
+        print_table(f"smc with {PARTICLES} particles", header, smc_rows())
 
 
 if __name__ == "__main__":
