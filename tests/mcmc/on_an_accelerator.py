@@ -13,6 +13,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 from torchstoch import mcmc
 from torchstoch.mcmc import _graphs, _tempering
+from torchstoch.mcmc._target import without_validation
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:the chains have not mixed",
@@ -224,8 +225,10 @@ def test_a_density_that_reads_a_value_gets_a_warning_and_the_same_draws():
     assert torch.equal(trace.log_prob, run(mcmc.Metropolis()).log_prob)
 
 
-def test_a_tuned_step_of_hmc_never_waits_for_the_device(simulation):
-    kernel = mcmc.HMC()
-    state = kernel.init(lambda x: -x.square().sum(1), torch.zeros(4, 2, device=DEVICE))
-    state = kernel.step(state)[0]
-    assert callable(simulation.capture(lambda: kernel.step(state), DEVICE))
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: type(kernel).__name__)
+def test_a_tuned_step_stays_on_the_device_and_never_waits_for_it(kernel, simulation):
+    initial = {"real": torch.zeros(4, 2, device=DEVICE), "rate": torch.ones(4, device=DEVICE)}
+    state, info = kernel.step(kernel.init(log_prob, initial))
+    assert {each.device for each in tree_leaves((state.position, state.log_prob, info.acceptance))} == {DEVICE}
+    with without_validation():
+        simulation.capture(lambda: kernel.step(state), DEVICE)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.distributions import Normal, constraints
 
 from torchstoch import mcmc
@@ -144,17 +143,6 @@ def test_a_funnel_reports_divergences():
     with pytest.warns(UserWarning, match="trajectories diverged"):
         trace = mcmc.sample(log_prob, torch.randn(100, 5), kernel=mcmc.HMC(max_steps=16), draws=100, warmup=100)
     assert trace.divergences > 0
-
-
-@each_kernel
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this PyTorch has no CUDA support")
-def test_a_tuned_step_stays_on_the_gpu_and_reads_nothing_from_it(kernel):
-    if isinstance(kernel, mcmc.HMC | mcmc.NUTS | mcmc.ParallelTempering):
-        kernel = mcmc.ParallelTempering(mcmc.Gibbs({0: mcmc.Metropolis(), 1: lambda x: torch.randn_like(x[:, 1])}), 2)
-    with FakeTensorMode():
-        state = kernel.init(standard, torch.zeros(8, 2, device="cuda"))
-        state, info = kernel.step(kernel.step(state)[0])
-    assert all(value.is_cuda for value in (state.position, state.log_prob, info.acceptance))
 
 
 START = torch.zeros(4, 2)

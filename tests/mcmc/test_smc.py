@@ -1,6 +1,7 @@
 """`smc` against closed forms."""
 
 import math
+import warnings
 
 import enumeration
 import pytest
@@ -65,6 +66,7 @@ def test_the_interval_covers_the_truth_and_is_not_idly_wide():
     assert scores.std() > 0.6
 
 
+@pytest.mark.slow
 def test_jumps_keep_a_narrow_mode_that_tempering_loses():
     def log_likelihood(x):
         narrow = math.log(0.75 / 0.5**30) + standard((x - 2) / 0.5)
@@ -77,7 +79,9 @@ def test_jumps_keep_a_narrow_mode_that_tempering_loses():
     assert abs(result.mode_weights[0] - 0.75) < MOST_STANDARD_ERRORS * result.mode_stderrs[0] < 0.1
     assert torch.equal(result.modes == 0, result.draws.mean(1) > 0)
     assert result.draws[result.modes == 0].std() == pytest.approx(0.5, rel=0.03)
-    assert not covers(mcmc.smc(lambda x: standard(x / 4), log_likelihood, draws, jumps=False, seed=0), 0, 0.15)
+    with warnings.catch_warnings(action="ignore"):  # Whether the loss shows in the groups' spread is a matter of luck.
+        tempered = mcmc.smc(lambda x: standard(x / 4), log_likelihood, draws, jumps=False, seed=0)
+    assert not covers(tempered, 0, 0.15)
 
 
 def test_a_curved_posterior_is_one_mode():
