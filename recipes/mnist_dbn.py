@@ -19,7 +19,7 @@ import torchstoch
 from torchstoch import cli, datasets, plots
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN
-from torchstoch.optim import DecayingSGD, PolyakAveraging
+from torchstoch.optim import AutoSGD, DecayingSGD, PolyakAveraging
 from torchstoch.training import fit
 
 NAMED_DATA = {"mnist": datasets.mnist, "fashion-mnist": datasets.fashion_mnist, "kmnist": datasets.kmnist}
@@ -27,6 +27,7 @@ OPTIMIZERS: dict[str, Any] = {
     "default": None,
     "sgd": lambda parameters: PolyakAveraging(DecayingSGD(parameters, lr=0.05, power=0), eta=8),
     "adam": lambda parameters: PolyakAveraging(torch.optim.Adam(parameters, lr=0.002), eta=8),
+    "auto-sgd": AutoSGD,
 }
 CHECKPOINTS = ("pretraining.checkpoint", "joint.checkpoint")
 PICTURES = 200

@@ -99,7 +99,7 @@ def test_no_step_of_training_or_sampling_leaves_the_gpu_or_reads_from_it():
 
 
 @needs_cuda_build
-@pytest.mark.parametrize("name", sorted(set(ALL) - {"AutoSGD", "SGLD", "SVRG"}))  # Two need a real generator.
+@pytest.mark.parametrize("name", sorted(set(ALL) - {"SGLD", "SVRG"}))  # They need a real generator.
 def test_no_optimizer_step_reads_from_the_gpu(name):
     with FakeTensorMode():
         weight = torch.zeros(3, device="cuda")

@@ -12,8 +12,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchstoch.optim import SGLD, DecayingSGD, PolyakAveraging
 
-NAMES = [name for name in ALL if name != "AutoSGD"]
-
 
 class Graph(TorchDispatchMode):
     """Like a CUDA graph, it repeats the same operations on the same memory, with Python's numbers fixed."""
@@ -47,7 +45,7 @@ def build(name):
     return model, ALL[name](model.parameters(), capturable=True)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "SGLD"])
+@pytest.mark.parametrize("name", [name for name in ALL if name != "SGLD"])
 def test_the_result_is_that_of_the_ordinary_step_and_checkpoints_pass_both_ways(name):
     model, capturable = build(name)
     train(model, capturable, range(5))
@@ -63,7 +61,7 @@ def test_the_result_is_that_of_the_ordinary_step_and_checkpoints_pass_both_ways(
     assert not ordinary.capturable
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ALL)
 def test_replaying_a_recorded_step_equals_stepping(name):
     results = []
     for replays in (False, True):

@@ -79,18 +79,44 @@ def test_saga():
         np.testing.assert_allclose(actual, x, atol=1e-12)
 
 
-def test_auto_sgd():
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_auto_sgd(decoupled):
     x = y = z = START
-    radius, square, gradient_sum, mass = 1e-6 * (1 + np.linalg.norm(START)), 0, 0, 0
-    for k, actual in enumerate(iterates(lambda params: AutoSGD(params, weight_decay=0.1), 300), 1):
-        fresh = gradient(y, PICKS[k - 1]) + 0.1 * y
-        square = 0.999 * square + 0.001 * fresh**2
-        metric = (square**0.5 / np.mean(square**0.5) + 0.1) / 1.1
-        radius = max(radius, np.sqrt(metric @ (x - START) ** 2))
-        gradient_sum, mass = gradient_sum + radius**2 * fresh @ (fresh / metric), mass + k * radius**2
-        z = z - radius**2 / gradient_sum**0.5 * fresh / metric
+    weight_size = np.sqrt(np.mean(START**2))
+    step = 1e-4 * weight_size
+    square = size = peak = mass = misses = distance = 0
+    ours = iterates(lambda params: AutoSGD(params, weight_decay=0.1, decoupled_weight_decay=decoupled), 300)
+    for k, actual in enumerate(ours, 1):
+        fresh = gradient(y, PICKS[k - 1]) + 0.1 * y * (not decoupled)
+        was_searching = misses < 3
+        shrink = min(1, 9 * fresh @ fresh / np.sum(square)) if k in (2, 3) else 1
+        fresh = fresh * min(1, 3 * (peak or np.inf) / np.linalg.norm(fresh))
+        peak = max(0.999 * peak, np.linalg.norm(fresh))
+        new = 0.001 / (1 - 0.999**k)
+        square = (1 - new) * shrink * square + new * fresh**2
+        if was_searching and k > 1:
+            slope = fresh @ (y - START) / np.sqrt(square.sum()) / np.linalg.norm(y - START)
+            if slope < -0.02 or (slope < 0.5 and step < 0.01 * (weight_size + 3**0.5)):
+                step, misses = 3 * step, 0
+            else:
+                step, misses = step / (3 if slope > 0.02 and not misses else 1), misses + 1
+            misses = 3 if k > 40 else misses
+        if misses < 3:
+            radius = step
+        else:
+            if was_searching:
+                radius, gradient_sum = distance, 3 * distance**2 * square.sum()
+            radius = max(radius, distance)
+            gradient_sum += radius**2 * fresh @ fresh
+            step = radius**2 * np.sqrt(square.sum() / gradient_sum)
+        size = size * np.sqrt((1 - new) * shrink) or np.sqrt(np.mean(fresh**2))
+        metric = square**0.5 + 0.1 * size + 1e-4 * np.sqrt(np.mean(square))
+        size = np.mean(square**0.5)
+        mass += k * radius**2
+        z = z - step * (fresh / metric + 0.1 * y * decoupled)
         x = x + k * radius**2 / mass * (z - x)
         y = 0.9 * x + 0.1 * z
+        distance = np.sqrt(np.average((x - START) ** 2, weights=metric))
         np.testing.assert_allclose(actual, y, atol=1e-8)
     assert radius > 0.1
 

@@ -11,10 +11,10 @@ from optimizers import WRAPPERS, assert_identical, loss_of, new_model, outcome, 
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
-from torchstoch.optim import DecayingSGD, ExponentialAveraging, PolyakAveraging, PostHocAveraging
+from torchstoch.optim import AutoSGD, DecayingSGD, ExponentialAveraging, PolyakAveraging, PostHocAveraging
 
 pytestmark = pytest.mark.filterwarnings("error")
-AVERAGERS = WRAPPERS
+AVERAGERS = WRAPPERS | {"AutoSGD": AutoSGD}
 INPUTS = torch.randn(64, 4, generator=torch.Generator().manual_seed(0)) + 3
 
 

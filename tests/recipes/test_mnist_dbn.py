@@ -95,7 +95,7 @@ def test_the_bare_command_lists_the_recipes(monkeypatch, capsys):
         main()
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "auto-sgd"])
 def test_each_optimizer_trains_and_is_part_of_the_run(run, tmp_path, optimizer):
     run("--optimizer", optimizer, "--epochs", "100")
     assert json.loads((tmp_path / "out" / "metrics.json").read_text())["test_log_likelihood"] > -195

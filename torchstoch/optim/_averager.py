@@ -20,7 +20,7 @@ from ._batch_norm import (
     refresh_statistics,
     write_statistics,
 )
-from ._isolation import restored_buffers
+from ._isolation import restored_buffers, restored_modes
 from ._tensors import checksum
 
 _swapped_in: "WeakSet[Averager]" = WeakSet()
@@ -181,7 +181,9 @@ class Averager(BaseOptimizer):
         for source, target in pending.items():
             target.copy_(source)
         if batches is not None:
-            with _modes_of(model, out):
+            with restored_modes(out):
+                for module, original in zip(out.modules(), model.modules(), strict=True):
+                    module.training = original.training
                 refresh_statistics(out, batches, forward)
         return out
 
@@ -255,16 +257,3 @@ def _reshard(model: nn.Module | None) -> None:
     for module in model.modules() if isinstance(model, nn.Module) else []:
         if callable(reshard := getattr(module, "reshard", None)):
             reshard()
-
-
-@contextmanager
-def _modes_of(model: nn.Module, copy: nn.Module) -> Iterator[None]:
-    """Within this block each part of `copy` is in the mode of the same part of `model`."""
-    modes = {module: module.training for module in copy.modules()}
-    for module, original in zip(modes, model.modules(), strict=True):
-        module.training = original.training
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

@@ -20,7 +20,8 @@ Entry = dict[str, Any]
 Group = dict[str, Any]
 StateDict = dict[str, Any]
 
-_COUNTS = {"step": int, "mass": float}  # The keys of an entry that a capturable optimizer keeps on the device.
+# The single numbers of an entry, which a capturable optimizer keeps on the device.
+_COUNTS = {"step": int, "mass": float, "size": float}
 
 
 class BaseOptimizer(Optimizer):

@@ -30,6 +30,10 @@ def maximum(left: Scalar, right: Scalar) -> Scalar:
     return where(left < right, right, left)
 
 
+def minimum(left: Scalar, right: Scalar) -> Scalar:
+    return where(right < left, right, left)
+
+
 def ratio(numerator: Scalar, denominator: Scalar) -> Scalar:
     """Return the quotient, or 0 where the denominator is 0."""
     return numerator / (denominator + (denominator == 0)) * (denominator != 0)
