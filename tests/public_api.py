@@ -21,6 +21,8 @@ PARTS = [
     ".datasets",
     ".plots",
     ".sklearn",
+    ".lightning",
+    ".transformers",
     ".cli",
 ]
 HOOKS = ("extra_repr", "get_extra_state", "profile_hook_step")
@@ -47,7 +49,7 @@ def members(kind):
     attributes = re.search(r"Attributes:\n((?: {4}.*\n?)+)", inspect.cleandoc(kind.__doc__ or ""))
     for name in re.findall(r"^ {4}(\w+):", attributes[1], re.MULTILINE) if attributes else []:
         yield f"  - `.{name}`"
-    for name in sorted({name for base in own for name in vars(base) if not name.startswith(("_", "set_"))}):
+    for name in sorted({name for base in own for name in vars(base) if not name.startswith(("_", "set_", "on_"))}):
         value = getattr(kind, name)
         if isinstance(value, property):
             yield f"  - `.{name}`{summary(value)}"

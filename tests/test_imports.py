@@ -20,7 +20,7 @@ LEVELS = [
     {"nn", "linear"},
     {"serialization", "evaluation", "likelihood"},
     {"training", "datasets", "plots", "cli", "tables", "alignments", "analysis"},
-    {"sklearn"},
+    {"sklearn", "lightning", "transformers"},
     {"__init__", "__main__"},
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._isolation import restored_buffers, restored_random_state
+from .._warn import warn
+from ._isolation import restored_buffers, restored_modes, restored_random_state
 from ._pytorch import BatchNorm, is_compiled
 
 Forward = Callable[[nn.Module, Any], Any]
@@ -49,30 +50,28 @@ def write_statistics(statistics: Statistics) -> None:
 @torch.no_grad()
 def refresh_statistics(model: nn.Module, batches: Iterable[Any], forward: Forward | None = None) -> None:
     """Replace BatchNorm's statistics by their means over `batches`, and change nothing else, random state included."""
-    layers = batch_norms(model)
-    modes = {module: module.training for module in model.modules()}
-    momenta = {layer: layer.momentum for layer in layers}
-    with restored_random_state(model.parameters()), restored_buffers(model):
+    with restored_random_state(model.parameters()), restored_buffers(model), restored_modes(model):
         remaining = iter(batches)
         first = next(remaining, None)
         if first is None:
             raise ValueError("batches is empty, so there is nothing to measure; pass a DataLoader or a new iterator")
-        if not layers:
+        if not model.training:
+            model.train()
+        momenta = {layer: layer.momentum for layer in batch_norms(model)}
+        if not momenta:
             return
         try:
-            if not model.training:
-                model.train()
-            for layer in layers:
+            for layer in momenta:
                 layer.momentum = None  # This makes a plain mean, which the first batch overwrites.
                 layer.get_buffer("num_batches_tracked").zero_()
             for batch in chain([first], remaining):
                 (forward or call_on_batch)(model, batch)
         finally:
-            for module, training in modes.items():
-                module.training = training
             for layer, momentum in momenta.items():
                 layer.momentum = momentum
-        fresh = read_statistics(layer for layer in layers if layer.num_batches_tracked)
+        fresh = read_statistics(layer for layer in momenta if layer.num_batches_tracked)
+    if not fresh:
+        warn("the batches reached no BatchNorm layer, so no statistics were refreshed; pass a forward= that runs them")
     write_statistics(fresh)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._seeds import private_rng
 from ._tensors import forked_random_state
 
 
@@ -42,17 +43,33 @@ def restored_random_state(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
+def fixed_random_state(model: nn.Module) -> Iterator[None]:
+    """Within this block the global RNGs always give the same numbers, and afterwards they go on as before."""
+    with restored_random_state(model.parameters()), private_rng(0, next(model.parameters()).device):
+        random.seed(0)
+        np.random.seed(0)  # noqa: NPY002
+        yield
+
+
+@contextmanager
+def restored_modes(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
 def restored_model(model: nn.Module) -> Iterator[None]:
     """Restore weights, gradients, buffers and modes. Within the block, gradients start as None."""
     saved = [(parameter, parameter.detach().clone(), parameter.grad) for parameter in model.parameters()]
-    modes = {module: module.training for module in model.modules()}
     model.zero_grad()
     try:
-        with restored_buffers(model):
+        with restored_buffers(model), restored_modes(model):
             yield
     finally:
         with torch.no_grad():
             for parameter, value, gradient in saved:
                 parameter.copy_(value).grad = gradient
-        for module, training in modes.items():
-            module.training = training
