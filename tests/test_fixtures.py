@@ -70,3 +70,13 @@ def test_an_optimizer_goes_on():
     optimizer.step()
     with optimizer.averaged():
         assert weight.item() == 3
+
+
+def test_a_pickled_gaussian_model_opens():
+    pickled = torch.load(FOLDER / "gaussian-rbm.pickle", weights_only=False)
+    assert torch.equal(pickled.free_energy(DATA), torchstoch.load(FOLDER / "gaussian-rbm.pt").free_energy(DATA))
+
+
+def test_a_pickled_classifier_of_real_values_opens():
+    classifier, logits = torch.load(FOLDER / "gaussian-classifier.pickle", weights_only=False)
+    torch.testing.assert_close(classifier(DATA), logits)

@@ -14,7 +14,7 @@ LEVELS = [
     {"_checks", "_precision", "_processes", "_warn"},
     {"_storage", "_seeds"},
     {"_units"},
-    {"_kernels"},
+    {"_backends", "_kernels"},
     {"_data", "_modes"},
     {"optim", "mcmc"},
     {"nn", "linear"},

@@ -1,0 +1,1 @@
+"""The import path that pickles of the first release name. Nothing else belongs here."""
