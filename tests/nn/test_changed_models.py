@@ -68,6 +68,13 @@ def test_computed_weights_are_refused_by_fit_and_trained_by_the_loss(name):
     assert log_likelihood(rbm, DATA).value > log_likelihood(plain, DATA).value - 0.05
 
 
+def test_a_pruned_model_is_scored_at_the_weights_that_it_was_given():
+    source = prune.random_unstructured(randomised(RBM(8, 4)), "weight", 0.3)
+    loaded = prune.identity(RBM(8, 4), "weight")
+    loaded.load_state_dict(source.state_dict())
+    assert log_likelihood(loaded, DATA).value == log_likelihood(source, DATA).value
+
+
 def test_the_compiled_loss_has_autograds_value_and_first_and_second_derivatives():
     rbm = parametrizations.weight_norm(randomised(RBM(8, 40)))
     loss, parameters = ContrastiveDivergence(rbm, persistent=True, chains=77), list(rbm.parameters())

@@ -109,8 +109,7 @@ class ContrastiveDivergence(nn.Module):
         self._is_first_batch = False
         if len(batch) == 0:
             raise ValueError("batch has no rows")
-        if "weight" in vars(rbm) or "visible_bias" in vars(rbm) or "hidden_bias" in vars(rbm):
-            rbm(batch[:1])  # `prune` and the older `weight_norm` compute their tensor anew when the module is called.
+        rbm._recompute_weights()
         weights = rbm._stack().top_weights
         if self._suits_kernels(weights):
             backend = rbm._backend(self.backend, self.generator)

@@ -117,10 +117,17 @@ class RBM(BeliefNet):
         """Return the names of the methods of the law that are not the library's own."""
         return [name for name in _LAW if getattr(getattr(self, name), "__func__", None) is not getattr(RBM, name)]
 
+    def _recompute_weights(self) -> None:
+        """`prune` and the older `weight_norm` bring their tensor up to date only when the module is called."""
+        if "weight" in vars(self) or "visible_bias" in vars(self) or "hidden_bias" in vars(self):
+            with torch.enable_grad():  # A loss may go on to use the tensor.
+                self(self._like.new_zeros(1, self.n_visible))
+
     @torch.no_grad()
     def _check(self) -> None:
         """An override may log or convert, so it is refused only if it gives other values."""
         super()._check()
+        self._recompute_weights()
         for name in self._overridden():
             generator = torch.Generator(self.weight.device).manual_seed(0)
             visible = self._units.draw(self.weight.new_zeros(_PROBES, self._widths()[0]), generator)
