@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ._base import Group, Rule
-from ._scalars import Scalar, next_count, ratio
+from ._scalars import Scalar, maximum, next_count
 from ._tensors import add_scaled_, as_real, dense_gradient, wide_dtype, wide_zeros
 
 
@@ -106,7 +106,8 @@ class CenteredAdam(Rule):
             state["step"] = self._new_count("step", 0, parameter.device)
             state["square"] = wide_zeros(parameter)
         state["step"] += next_count(state["step"], self._learning_rate(group)) - state["step"]
-        return ratio(1 - group["beta"], 1 - group["beta"] ** state["step"])
+        # A fused kernel also runs a step that is not counted, and must not divide by an empty mean.
+        return (1 - group["beta"]) / (1 - group["beta"] ** maximum(state["step"], 1))
 
     def _update(self, group: Group) -> None:
         lr = self._learning_rate(group)
@@ -116,7 +117,7 @@ class CenteredAdam(Rule):
                 continue
             square_weight = self._count_step(parameter, group)
             state = self.state[parameter]
-            if not (self.capturable or state["step"]):  # A graph cannot skip an uncounted step, whose square is 0.
+            if not (self.capturable or state["step"]):  # A graph cannot skip an uncounted step.
                 continue
             gradient = dense_gradient(parameter).to(wide_dtype(parameter), copy=True)
             if group["weight_decay"] and parameter.ndim > 1:
@@ -131,8 +132,7 @@ class CenteredAdam(Rule):
                 square_weight = square_weight.to(real_gradient.dtype)
             square = as_real(state["square"]).lerp_(real_gradient.square().add_(group["eps"] ** 2), square_weight)
             # From here on, `gradient` and its views hold the change over −lr.
-            size = square.sqrt()
-            real_gradient.div_(size.clamp_(min=group["eps"] / 2) if self.capturable else size)
+            real_gradient.div_(square.sqrt())
             add_scaled_(parameter, gradient, -lr)
             for side, view in centered:
                 add_scaled_(side.bias, torch.mv(view, side.offset.to(view), out=view.new_empty(len(view))), lr)

@@ -1,6 +1,7 @@
 """Persistent contrastive divergence, one step at a time."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -14,10 +15,13 @@ from .._data.rows import Rows
 from .._kernels.belief_nets.interface import States
 from .._processes import ProcessGroup
 from .._seeds import derive_seed, resolve_seed
+from .._warn import warn
 from ..nn import DBN, RBM
-from ..nn._belief_net import JOINT
+from ..nn._belief_net import JOINT, layer_stage
+from ._edits import EditWatch
 from ._inputs import check_trainable, training_rows
 from ._monitor import Probe, is_sound
+from ._optimizers import best_weights
 from ._schedule import Schedule
 from ._settings import (
     ETA,
@@ -129,6 +133,10 @@ class PCD:
             self._trainer.use_default_optimizer(eta)
         else:
             self._trainer.use_optimizer(optimizer)
+        self._trainer.clear_gradient()
+        self._edits = EditWatch(self._trainer.parameters)
+        self._latest_rows: Rows | None = None
+        self._allow_optimizer_step: Callable[[], Any] | None = None
         self._has_seen_data = False
         self._has_chains = False
         self._is_averaged = False
@@ -156,19 +164,23 @@ class PCD:
     def step(self, batch: Any, labels: Any = None, *, mask: Any = None) -> None:
         """Take one step on `batch`, of shape (rows, ...). It, its `labels` and its `mask` are as for `fit`.
 
+        Whatever `.grad` holds, such as the gradient of a penalty of your own, is added to the step's and cleared.
+
         Raises:
             FloatingPointError: If training has diverged, which is looked for now and then.
         """
-        rows, data, classes = self._read(batch, labels, mask)
-        self._trainer.step(data, classes)
+        if self._has_gradient():
+            self.backward(self.sample(batch, labels, mask=mask))
+            self.update()
+            return
+        states = self._read(batch, labels, mask)
+        self._end_guard()
+        self._trainer.step(*states)
         self._finish_step()
-        if self.steps_taken % _STEPS_BETWEEN_CHECKS == 0 or self.steps_taken == self._trainer.schedule.steps:
-            self._check_sound(rows)
 
     def sample(self, batch: Any, labels: Any = None, *, mask: Any = None) -> Samples:
         """Advance the chains, and return the states that `backward` needs. The arguments are as for `step`."""
-        _, data, classes = self._read(batch, labels, mask)
-        self._latest = Samples(self._trainer.sample(data, classes))
+        self._latest = Samples(self._trainer.sample(*self._read(batch, labels, mask)))
         return self._latest
 
     def backward(self, samples: Samples) -> None:
@@ -176,12 +188,16 @@ class PCD:
         if samples is not self._latest or samples is None:
             raise ValueError("samples must be what the latest call of sample returned, with no update since")
         self._trainer.backward(samples.comparisons)
+        if self._allow_optimizer_step is None:
+            guard = self._trainer.optimizer.register_step_pre_hook(_refuse_step)
+            self._allow_optimizer_step = weakref.finalize(self, guard.remove)
 
     def update(self) -> None:
-        """Step the optimizer along each parameter's `.grad`, and clear that."""
+        """Step the optimizer along each parameter's `.grad`, and clear that. It replaces `optimizer.step()`."""
         self._check_ready()
-        if not self._has_chains or all(parameter.grad is None for parameter in self._trainer.parameters):
+        if not self._has_chains or not self._has_gradient():
             raise ValueError("there is no gradient to follow; call backward(sample(batch)) before update")
+        self._end_guard()
         self._trainer.update()
         self._finish_step()
 
@@ -193,7 +209,11 @@ class PCD:
             return
         self._is_averaged = True
         try:
-            with self._trainer.averaged():
+            # An optimizer may also average the weights that the stage ties, and would take a change for the user's.
+            trained = set(self._trainer.parameters)
+            others = [parameter for parameter in self._model.parameters() if parameter not in trained]
+            with best_weights(self._trainer.optimizer, self._trainer.parameters), _restored(others):
+                self._stage.complete()
                 yield
         finally:
             self._is_averaged = False
@@ -201,11 +221,17 @@ class PCD:
 
     @torch.no_grad()
     def finish(self) -> None:
-        """Leave the model at the average, as `fit` does. Any later steps go on from there."""
+        """Leave the model at the average, as `fit` does. Any later steps go on from there.
+
+        Raises:
+            FloatingPointError: If training has diverged.
+        """
         with self.averaged():
+            if self.steps_taken:
+                self._check_sound()
             average = [parameter.clone() for parameter in self._trainer.parameters]
         torch._foreach_copy_(self._trainer.parameters, average)
-        if self.steps_taken:
+        if self._has_chains:
             self._stage.complete()
 
     def state_dict(self) -> dict[str, Any]:
@@ -252,22 +278,50 @@ class PCD:
         batch_size = sum(self._backend.processes.gather(len(rows)))
         lr = self._lr or default_lr(batch_size, JOINT_LR if self.stage == JOINT else LR)
         trainer.schedule = replace(trainer.schedule, lr=lr * self._stage.lr_factor())
+        is_reused = hasattr(trainer.optimizer, "averaged") and trainer.optimizer.state
+        if is_reused and not self._model._has_trained(self.stage):
+            warn(
+                f"optimizer's average includes weights from before stage {self.stage!r} began, which will spoil the "
+                "averaged model; build a new optimizer for each stage"
+            )
         self._reseed("chains")
         trainer.start(rows, self._chains or len(rows))
         self._has_chains = True
 
-    def _read(self, batch: Any, labels: Any, mask: Any) -> tuple[Rows, States, Tensor | None]:
+    def _read(self, batch: Any, labels: Any, mask: Any) -> tuple[States, Tensor | None]:
         self._check_ready()
         rows = training_rows(self._model, batch, labels, mask, "batch")
         if not self._has_seen_data:
+            self._warn_of_scales(rows)
             self._start(rows)
         if not self._has_chains:
             self._start_chains(rows)
         self._trainer.catch_up()
+        if self._edits.has_changed():
+            self._stage.refresh()
+            self._edits.remember()
+        self._latest_rows = rows
         self._reseed(self._draws)
         self._draws += 1
         picks = torch.arange(len(rows), device=rows.table.device)
-        return rows, self._stage.read(rows, picks), self._stage.labels(rows, picks)
+        return self._stage.read(rows, picks), self._stage.labels(rows, picks)
+
+    def _warn_of_scales(self, rows: Rows) -> None:
+        model = self._model
+        is_new = not (model._has_trained(layer_stage(0)) or model._has_trained(JOINT))
+        if is_new and any(not parameter.any() for parameter in model._units.parameters()):
+            warn(
+                f"the scales of the real-valued columns are being set from the first batch's {len(rows)} rows, and "
+                "later values far outside them would spoil the model; call start(data) before the first step"
+            )
+
+    def _has_gradient(self) -> bool:
+        return any(parameter.grad is not None for parameter in self._trainer.parameters)
+
+    def _end_guard(self) -> None:
+        if self._allow_optimizer_step is not None:
+            self._allow_optimizer_step()
+            self._allow_optimizer_step = None
 
     def _finish_step(self) -> None:
         schedule = self._trainer.schedule
@@ -275,6 +329,9 @@ class PCD:
         if self.steps_taken % schedule.constants.block_steps == 0 or self.steps_taken == schedule.steps:
             self._trainer.end_block()
         self._stage.complete()
+        self._edits.remember()
+        if self.steps_taken % _STEPS_BETWEEN_CHECKS == 0 or self.steps_taken == schedule.steps:
+            self._check_sound()
 
     def _check_not_averaged(self) -> None:
         if self._is_averaged:
@@ -294,13 +351,33 @@ class PCD:
                 "model's parameters have been replaced, resized or moved since PCD was built; build it again"
             )
 
-    def _check_sound(self, rows: Rows) -> None:
-        score = Probe.draw(self._stage, rows, self._seed).scores(self._stage).rbm
+    def _check_sound(self) -> None:
+        if self._latest_rows is None:
+            return
+        score = Probe.draw(self._stage, self._latest_rows, self._seed).scores(self._stage).rbm
         if not is_sound(self._stage, score):
             raise FloatingPointError(
                 f"training diverged by step {self.steps_taken}, at a pseudo-likelihood of {score:.3g}; "
                 "start again with a lower learning rate"
             )
+
+
+def _refuse_step(*_: Any) -> None:
+    raise RuntimeError(
+        "optimizer.step() would bypass the schedule, the average and the tied weights of PCD; "
+        "call the trainer's update() in its place"
+    )
+
+
+@contextmanager
+def _restored(parameters: list[Any]) -> Iterator[None]:
+    values = [parameter.detach().clone() for parameter in parameters]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for parameter, value in zip(parameters, values, strict=True):
+                parameter.copy_(value)
 
 
 def _choose_stage(model: RBM | DBN, stage: str | None) -> str:
