@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations, prune
 import torchstoch
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN, RBM, ContrastiveDivergence
+from torchstoch.optim import PolyakAveraging
 from torchstoch.training import PCD, fit
 
 DATA = enumeration.draw_rows(enumeration.teacher(), 1000)
@@ -59,11 +60,13 @@ def test_computed_weights_are_refused_by_fit_and_trained_by_the_loss(name):
     for use in ("fit", "PCD"):
         with pytest.raises(ValueError, match="train it with ContrastiveDivergence"):
             USES[use](rbm)
-    loss, optimizer = ContrastiveDivergence(rbm, 5, persistent=True), torch.optim.Adam(rbm.parameters(), 0.03)
-    for _ in range(300):
+    loss = ContrastiveDivergence(rbm, 5, persistent=True)
+    optimizer = PolyakAveraging(torch.optim.Adam(rbm.parameters(), 0.03), eta=8)
+    for _ in range(600):
         optimizer.zero_grad()
         loss(DATA).backward()
         optimizer.step()
+    optimizer.eval()  # At a constant step the iterate wanders by a tenth of a nat.
     fit(plain := RBM(8, 8), DATA, epochs=300, **QUIET)
     assert log_likelihood(rbm, DATA).value > log_likelihood(plain, DATA).value - 0.05
 
