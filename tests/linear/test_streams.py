@@ -54,6 +54,18 @@ def test_rare_large_values_in_a_stream_too_long_to_hold(fit, form):
 
 
 @pytest.mark.usefixtures("_short_memory")
+def test_the_sample_favours_the_few_rows_that_have_any_loss():
+    """An even sample of this size holds a few dozen of them."""
+    errors = []
+    for seed in range(6):
+        table = np.random.default_rng(seed).normal(size=(20_000, 4))
+        labels = (table.sum(1) > 0) * 1
+        solution = linear.svm(batches_of(table, labels, 1000), seed=seed)
+        errors.append(solution.objective / objective_of(solution, linear.svm, table, labels) - 1)
+    assert np.abs(errors).mean() < 0.03
+
+
+@pytest.mark.usefixtures("_short_memory")
 def test_where_sgd_crawls_the_sample_is_solved():
     rng = np.random.default_rng(0)
     table = rng.normal(size=(20_000, 1)) + 1e-3 * rng.normal(size=(20_000, 2))

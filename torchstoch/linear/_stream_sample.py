@@ -21,6 +21,14 @@ def size_of(problem: Problem) -> int:
     return problem.design.stored + (_ENTRIES_A_ROW + problem.outputs) * problem.design.rows
 
 
+def _pull(problem: Problem, coefficients: Tensor) -> Tensor:
+    """Return the size of each row's weighted slope, scaled so that these have the same sum as the rows' weights."""
+    slopes = coefficients.new_empty(problem.design.rows, problem.outputs)
+    problem.sum_losses(coefficients, slopes=slopes)
+    sizes = slopes.norm(dim=1)
+    return (sizes / sizes.mean() * problem.mean_weight()).nan_to_num(0)
+
+
 @dataclass(frozen=True)
 class _Part:
     """Some rows, each with its importance and its key, which is a uniform draw over its importance."""
@@ -40,7 +48,7 @@ class StreamSample:
     """Holds every row until it is full, and from then on those whose keys are below a falling `threshold`.
 
     A row is likelier to stay if it is heavy or far from the others, so that a rare large value, on which one weight
-    depends, is not missed.
+    depends, is not missed. So is one that the model gets wrong, for a good classifier's loss comes from few rows.
     """
 
     def __init__(self) -> None:
@@ -52,9 +60,9 @@ class StreamSample:
     def is_whole(self) -> bool:
         return self.threshold == math.inf
 
-    def add(self, chunk: Problem, seed: int) -> None:
-        """Offer it the rows of `chunk`, with their weights as given."""
-        importance = self._importance(chunk)
+    def add(self, chunk: Problem, coefficients: Tensor, seed: int) -> None:
+        """Offer it the rows of `chunk`, with their weights as given. `coefficients` are the model so far."""
+        importance = self._remoteness(chunk) * (chunk.row_weights + _pull(chunk, coefficients))
         draws = torch.from_numpy(1 - np.random.default_rng(seed).random(len(importance))).to(importance.device)
         self.parts += self._kept([_Part(chunk, importance, draws / importance)])
         size = sum(size_of(part.problem) for part in self.parts)
@@ -72,12 +80,13 @@ class StreamSample:
             sample = replace(sample, sample_weight=(sample.row_weights / chances).nan_to_num(0))
         return sample.normalised(sample.mean_weight() or 1.0)
 
-    def _importance(self, chunk: Problem) -> Tensor:
+    def _remoteness(self, chunk: Problem) -> Tensor:
+        """Return 1 plus each row's squared length in standard units, as a multiple of the mean."""
         moments = Moments.of(chunk)
         self.moments = moments if self.moments is None else self.moments.merged(moments)
         scaling = Scaling.of(chunk, self.moments, rarity=0)
         lengths = replace(chunk, design=ScaledDesign(chunk.design, scaling)).squared_lengths
-        return chunk.row_weights * (1 + lengths / (scaling.mean_squared_length(self.moments) or 1.0))
+        return 1 + lengths / (scaling.mean_squared_length(self.moments) or 1.0)
 
     def _kept(self, parts: list[_Part]) -> list[_Part]:
         return [kept for part in parts if (kept := part.below(self.threshold)) is not None]

@@ -65,7 +65,7 @@ class HeldRows:
         is_full = self.waiting_size >= max(_CHUNK_ENTRIES, 4 * self.waiting[0].design.columns)
         return is_full or self.waiting_rows >= _GROWTH * self.rows
 
-    def take_chunk(self, seed: int) -> tuple[Problem, list[Problem]]:
+    def take_chunk(self, coefficients: Tensor, seed: int) -> tuple[Problem, list[Problem]]:
         """Return the waiting batches as one and apart, and add some of their rows to the sample."""
         batches = self.waiting
         chunk = Problem.joined(batches) if len(batches) > 1 else batches[0]
@@ -74,7 +74,7 @@ class HeldRows:
         self.waiting_size = 0
         self.mass += chunk.mean_weight() * chunk.design.rows
         self.rows += chunk.design.rows
-        self.sample.add(chunk, seed)
+        self.sample.add(chunk, coefficients, seed)
         return chunk, batches
 
 
@@ -138,11 +138,11 @@ class StreamFit(Fit):
     def _step(self, progress: Progress) -> float:
         """Step through the waiting rows, and return the sum of the losses that they met."""
         held = progress.stream
-        chunk, batches = held.take_chunk(derive_seed(progress.seed, "held", progress.batches))
-        progress.batches += len(batches)
-        progress.rows += chunk.design.rows
         solver = progress.solver
         assert solver is not None
+        chunk, batches = held.take_chunk(solver.coefficients(), derive_seed(progress.seed, "held", progress.batches))
+        progress.batches += len(batches)
+        progress.rows += chunk.design.rows
         if chunk.mean_weight() == 0:
             return 0.0
         if not isinstance(solver, SgdSolver):
