@@ -59,6 +59,17 @@ def test_a_regression_in_a_file(saved):
     assert solution.predict(pandas.DataFrame({"b": [1], "a": [2]})) == pytest.approx([4])
 
 
+def test_a_classifier_in_a_file(saved):
+    """With no penalty, the probabilities are the frequencies."""
+    frame = pandas.DataFrame({"wet": [False] * 4 + [True] * 4, "year": 2024})
+    labels = ["bus", "foot", "foot", "foot", "bus", "bus", "bus", "foot"]
+    solution = saved(linear.logistic(frame, labels, l2=0, tol=1e-12), "classifier.pt")
+    days = pandas.DataFrame({"year": 2024, "wet": [True, False]})
+    assert solution.predict(days).tolist() == ["bus", "foot"]
+    np.testing.assert_allclose(solution.probabilities(days), [[0.75, 0.25], [0.25, 0.75]], atol=1e-5)
+    assert linear.logistic(frame, labels, l2=0, resume=solution).objective == pytest.approx(solution.objective)
+
+
 def test_a_low_rank_model_in_a_file(saved):
     frame = pandas.DataFrame({"user": ["ann", "bob", "bob"], "item": [70, 70, 5], "stars": [1.0, 3.0, 5.0]})
     solution = saved(linear.low_rank(frame, rank=2, l2=0, epochs=200, seed=0), "low-rank.pt")
