@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from linear_problems import optimum
 from linear_workers import fit_uneven_shards, sorted_problem, stop_on_one_rank
 from processes import on_two_processes
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -15,6 +16,7 @@ from sklearn.svm import SVC
 
 from torchstoch import linear
 from torchstoch.linear import _design
+from torchstoch.linear._scaled_solvers import ScaledSgd
 
 SMOOTH_METHODS = ["saga", "svrg", "allreduce"]
 
@@ -105,6 +107,36 @@ def test_a_file_larger_than_memory_is_read_in_shuffled_runs(tmp_path, monkeypatc
     order = _design.Design(np.memmap(tmp_path / "big", np.float32, "w+", shape=(1003, 2))).shuffle(0)
     assert sorted(order) == list(range(1003))
     assert len(set(order[:50] // 10)) <= 6 < np.ptp(order[:50] // 10)
+
+
+@pytest.fixture
+def long_table():
+    """Long enough for shards and runs, and a multiple of neither."""
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(12_003, 5))
+    return table, table @ np.arange(5) + 3 * rng.normal(size=len(table)) > 0
+
+
+@pytest.mark.parametrize("group", [1, 10, 12_003])
+def test_neighbouring_rows_are_visited_together_unless_they_are_alike(long_table, group, monkeypatch):
+    """The rows are sorted by their labels, and then shuffled in groups."""
+    table, labels = long_table
+    rows = labels.argsort(kind="stable")[_design._shuffled_runs(np.random.default_rng(1), len(table), group)]
+    orders = []
+    visit = ScaledSgd._visit
+    monkeypatch.setattr(ScaledSgd, "_visit", lambda *arguments: orders.append(arguments[-1]) or visit(*arguments))
+    solution = linear.logistic(table[rows], labels[rows], method="sgd", epochs=2, seed=0)
+    assert sorted(orders[-1]) == list(range(len(table)))
+    assert (np.diff(orders[-1]) == 1).mean() == pytest.approx(31 / 32 if group == 1 else 0, abs=0.01)
+    assert solution.objective < 1.01 * optimum(linear.logistic, table, labels * 1)
+
+
+def test_shards_and_runs_depend_on_neither_threads_nor_resuming(long_table, set_threads):
+    set_threads(1)
+    whole = linear.svm(*long_table, method="sgd", epochs=2, seed=0)
+    set_threads(2)
+    start = linear.svm(*long_table, method="sgd", epochs=1, seed=0)
+    assert weights_of(linear.svm(*long_table, method="sgd", epochs=1, resume=start)).equal(weights_of(whole))
 
 
 def test_float32_data_is_not_copied():

@@ -125,15 +125,14 @@ class Design:
         entries = _CONVERTED_ENTRIES // 4 if self.device.type == "cpu" else 16 * _CONVERTED_ENTRIES
         return rows.split(max(1, entries // self.columns))
 
-    def shuffle(self, seed: int, count: int | None = None) -> Indices:
-        """Return a random order of the rows, or of `count` things that lie along them."""
+    def shuffle(self, seed: int, count: int | None = None, run: int = 1) -> Indices:
+        """Return a random order of the rows, or of `count` things that lie along them, in runs of `run` neighbours."""
         count = self.rows if count is None else count
         rng = np.random.default_rng(seed)
         if not self.exceeds_memory:
-            return rng.permutation(count)
+            return rng.permutation(count) if run == 1 else _shuffled_runs(rng, count, run)
         run = max(1, _RUN_BYTES // self.table[0].nbytes)
-        order = (rng.permutation(-(-count // run))[:, None] * run + np.arange(run)).ravel()
-        order = order[order < count]
+        order = _shuffled_runs(rng, count, run)
         for start in range(0, count, run * _RUNS_MIXED):
             rng.shuffle(order[start : start + run * _RUNS_MIXED])
         return order
@@ -163,6 +162,11 @@ class Design:
             bad = torch.cat([rows[~self.take(rows).isfinite().all(1)][:1] for rows in self.chunks()])
         if len(bad):
             raise ValueError(f"X has NaN or infinite values, first in row {int(bad[0])}; drop or fill in those rows")
+
+
+def _shuffled_runs(rng: np.random.Generator, count: int, run: int) -> Indices:
+    order = (rng.permutation(-(-count // run))[:, None] * run + np.arange(run)).ravel()
+    return order[order < count]
 
 
 def _starts_of(lengths: Tensor) -> Tensor:

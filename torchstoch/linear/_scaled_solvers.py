@@ -18,6 +18,8 @@ from ._step_sizes import SAMPLE_ROWS, batch_curvature, best_exponent, loss_curva
 
 _SHARDS = 2  # It does not depend on the threads, so neither does the result.
 _LEAST_SHARDED_ROWS = 10_000
+_RUN_ROWS = 32  # Neighbouring rows are read from memory about twice as fast as scattered ones.
+_MOST_RUN_VARIANCE = 1.5  # As a multiple of what it is where the rows are in random order.
 _LEAST_BLOCK_ROWS = 8
 _BLOCK_ENTRIES_A_COLUMN = 16  # A block has so many entries that touching every weight once costs little beside them.
 _LEAST_BLOCKS = 8
@@ -25,11 +27,18 @@ _PENALTY_AN_EPOCH = 4.0  # With a constant step, the penalty alone shrinks no we
 _PENALTY_A_BLOCK = 0.25
 
 
+def _neighbours_differ(targets: Tensor) -> bool:
+    """Say whether the means of runs of rows vary as little as those of random batches, unlike in a sorted table."""
+    runs = targets[: len(targets) // _RUN_ROWS * _RUN_ROWS].unflatten(0, (-1, _RUN_ROWS))
+    return bool((_RUN_ROWS * runs.mean(1).var(0) <= _MOST_RUN_VARIANCE * targets.var(0)).all())
+
+
 class ScaledSgd(Solver):
     """Averaged SGD with proximal steps, which no row can make overshoot.
 
-    A long pass is cut into shards that run side by side and are then averaged. Rows with large weights are visited
-    several times. The scaling follows the moments of all the rows so far.
+    A long pass is cut into shards that run side by side and are then averaged. It shuffles runs of neighbouring rows,
+    unless their targets are alike. Rows with large weights are visited several times. The scaling follows the moments
+    of all the rows so far.
 
     Args:
         eta: As in `PolyakAveraging`. None keeps the last iterate.
@@ -65,8 +74,11 @@ class ScaledSgd(Solver):
             picks = repeated.numpy()
             problem = replace(problem, sample_weight=weights)
 
+        design = problem.design
+        run = _RUN_ROWS if design.rows >= _LEAST_SHARDED_ROWS and _neighbours_differ(problem.targets) else 1
+
         def order(seed: int) -> Indices:
-            return problem.design.shuffle(seed) if picks is None else picks[problem.design.shuffle(seed, len(picks))]
+            return design.shuffle(seed, run=run) if picks is None else picks[design.shuffle(seed, len(picks))]
 
         if self.next_search <= self.moments.mass:
             self.next_search = math.ceil(4 * self.moments.mass)

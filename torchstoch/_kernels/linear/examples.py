@@ -59,22 +59,39 @@ def _sparse_entry(table: Table, row: int, at: int) -> tuple[Any, float]:
 
 
 @inline
-def _prefetch_dense(table: Table, row: int, later_row: int) -> None:
-    prefetch_line(table, (later_row, 0))  # Its pages must be looked up before they can be read.
-    prefetch_line(table, (later_row, table.shape[1] - 1))
-    for at in range(0, table.shape[1] + WIDTH // 2, WIDTH):
-        prefetch(table, (row, at))
+def _locate_dense(table: Table, row: int) -> None:
+    prefetch_line(table, (row, 0))  # Its pages must be looked up before they can be read.
+    prefetch_line(table, (row, table.shape[1] - 1))
 
 
 @inline
-def _prefetch_sparse(table: Table, row: int, later_row: int) -> None:
-    prefetch_line(table.starts, (later_row,))
-    for at in range(table.starts[row], table.starts[row + 1] + WIDTH // 2, WIDTH):
-        prefetch(table.columns, (at,))
-        prefetch(table.values, (at,))
+def _locate_sparse(table: Table, row: int) -> None:
+    prefetch_line(table.starts, (row,))
+
+
+@inline
+def _offsets_of_part(length: int, part: int, parts: int) -> range:
+    """Return where the prefetches of one part of a row begin. They go past its end, for it may begin inside a line."""
+    count = (length + WIDTH // 2 + WIDTH - 1) // WIDTH
+    return range(part * count // parts * WIDTH, (part + 1) * count // parts * WIDTH, WIDTH)
+
+
+@inline
+def _prefetch_dense(table: Table, row: int, part: int, parts: int) -> None:
+    for offset in _offsets_of_part(table.shape[1], part, parts):
+        prefetch(table, (row, offset))
+
+
+@inline
+def _prefetch_sparse(table: Table, row: int, part: int, parts: int) -> None:
+    start = table.starts[row]
+    for offset in _offsets_of_part(table.starts[row + 1] - start, part, parts):
+        prefetch(table.columns, (start + offset,))
+        prefetch(table.values, (start + offset,))
 
 
 _span = by_layout(_dense_span, _sparse_span)
+_locate = by_layout(_locate_dense, _locate_sparse)
 _prefetch = by_layout(_prefetch_dense, _prefetch_sparse)
 entry = by_layout(_dense_entry, _sparse_entry)
 """Returns the column and the value at one of the positions that `entries` lists."""
@@ -88,17 +105,35 @@ def entries(table: Table, row: int) -> range:
 
 
 @inline
-def prefetch_rows(table: Table, visits: Visits, position: int) -> None:
-    """Start to fetch the rows that come after `position`, for the hardware cannot foresee a random order."""
+def prefetch_part(table: Table, visits: Visits, position: int, part: int, parts: int) -> None:
+    """Start to fetch one of the `parts` of a row that comes after `position`.
+
+    A core can wait for only so many cache lines at once, so it stalls less if it has work to do between the parts.
+    """
     last = len(visits.rows) - 1
-    _prefetch(table, visits.rows[min(position + _ROWS_AHEAD, last)], visits.rows[min(position + 3 * _ROWS_AHEAD, last)])
+    if part == 0:
+        _locate(table, visits.rows[min(position + 3 * _ROWS_AHEAD, last)])
+    _prefetch(table, visits.rows[min(position + _ROWS_AHEAD, last)], part, parts)
+
+
+@inline
+def prefetch_rows(table: Table, visits: Visits, position: int) -> None:
+    """Start to fetch the rows that come after `position`, unless they are in order, which the hardware foresees."""
+    if visits.rows[min(position + _ROWS_AHEAD, len(visits.rows) - 1)] != visits.rows[position] + _ROWS_AHEAD:
+        prefetch_part(table, visits, position, 0, 1)
+
+
+@inline
+def prefetch_example(per_example: Reals, visits: Visits, position: int) -> None:
+    """Do as `prefetch_rows` does, for an array with a row for each example."""
+    prefetch_line(per_example, (visits.examples[min(position + _ROWS_AHEAD, len(visits.rows) - 1)],))
 
 
 @inline
 def look_ahead(table: Table, visits: Visits, per_example: Reals, position: int) -> None:
-    """Call `prefetch_rows`, and do as much for an array with a row for each example."""
+    """Call `prefetch_rows` and `prefetch_example`."""
     prefetch_rows(table, visits, position)
-    prefetch_line(per_example, (visits.examples[min(position + _ROWS_AHEAD, len(visits.rows) - 1)],))
+    prefetch_example(per_example, visits, position)
 
 
 @vectorised

@@ -4,13 +4,17 @@ Coefficients have a row for each output, which ends with the bias. A sum has a p
 The blocks do not depend on the threads, so neither does the rounding.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import prange
 
 from ..simd.blocks import block_bounds
-from ..simd.compiler import serial, threaded
-from .arguments import Loss, Reals, SparseRows, Table, Visits
-from .examples import add, differentiate, dot, entries, entry, look_ahead, squared_length, vectorised
+from ..simd.compiler import inline, serial, threaded
+from .arguments import Indices, Loss, Reals, SparseRows, Table, Visits
+from .examples import add, by_layout, differentiate, dot, entries, entry, look_ahead, squared_length, vectorised
+
+_GROUP = 4
 
 
 @threaded
@@ -91,6 +95,45 @@ def _add_powers(table: Table, row: int, weight: float, origin: Reals, sums: Real
     sums[0, -1] += weight
 
 
+@inline
+def _add_dense_group(table: Table, rows: Any, weights: Any, origin: Reals, sums: Reals) -> None:
+    """Writing the sums takes longer than reading a row, so they are written once for a group of rows.
+
+    The counts are added in order, so that of a column with no zero equals the total weight to the last bit.
+    """
+    for column in entries(table, 0):
+        count = sums[0, column]
+        total = sums[1, column]
+        squares = sums[2, column]
+        for member in range(_GROUP):
+            value = table[np.uint64(rows[member]), column]
+            counted = weights[member] if value != 0 else 0.0
+            offset = value - origin[column]
+            count += counted
+            total += counted * offset
+            squares += counted * offset * offset
+        sums[0, column] = count
+        sums[1, column] = total
+        sums[2, column] = squares
+    for member in range(_GROUP):
+        sums[0, -1] += weights[member]
+
+
+@inline
+def _add_sparse_group(table: Table, rows: Any, weights: Any, origin: Reals, sums: Reals) -> None:
+    for member in range(_GROUP):
+        _add_powers(table, rows[member], weights[member], origin, sums)
+
+
+_add_group = by_layout(_add_dense_group, _add_sparse_group)
+
+
+@inline
+def _group_at(indices: Indices, first: int, stride: int) -> tuple[int, int, int, int]:
+    """Return a group as a tuple, which stays in registers."""
+    return indices[first], indices[first + stride], indices[first + 2 * stride], indices[first + 3 * stride]
+
+
 @threaded
 def sum_powers(threads: int, table: Table, visits: Visits, weights: Reals, origin: Reals, sums: Reals) -> None:
     """Sum the powers 0, 1 and 2 of each column's non-zero values less its `origin`, times the examples' `weights`.
@@ -100,8 +143,12 @@ def sum_powers(threads: int, table: Table, visits: Visits, weights: Reals, origi
     for block in prange(len(sums)):
         own_sums = sums[block]
         start, stop = block_bounds(block, len(sums), len(visits.rows))
-        for position in range(start, stop):
-            look_ahead(table, visits, weights, position)
+        stride = (stop - start) // _GROUP  # Each member reads its own long run of rows, which the hardware foresees.
+        for position in range(start, start + stride):
+            first, second, third, fourth = _group_at(visits.examples, position, stride)
+            own_weights = (weights[first], weights[second], weights[third], weights[fourth])
+            _add_group(table, _group_at(visits.rows, position, stride), own_weights, origin, own_sums)
+        for position in range(start + _GROUP * stride, stop):
             _add_powers(table, visits.rows[position], weights[visits.examples[position]], origin, own_sums)
 
 

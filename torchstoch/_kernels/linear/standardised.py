@@ -16,7 +16,8 @@ from .examples import (
     dot,
     entries,
     entry,
-    look_ahead,
+    prefetch_example,
+    prefetch_part,
     prefetch_rows,
     sign_of,
     vectorised,
@@ -147,12 +148,15 @@ def _descend_shard(
         lr = schedule.rates[block]
         start, stop = block_bounds(block, len(schedule.rates), len(visits.rows))
         for position in range(start, stop):
-            look_ahead(table, visits, loss.targets, position)
+            prefetch_example(loss.targets, visits, position)
+            prefetch_part(table, visits, position, 0, 3)
             example = visits.examples[position]
             squared_length = _standardise(table, visits.rows[position], columns, buffer, 0)
+            prefetch_part(table, visits, position, 1, 3)
             for output in range(outputs):
                 scores[output] = dot(buffer, 0, iterate, output) + iterate[output, -1]
                 slopes[0, output] = scores[output]
+            prefetch_part(table, visits, position, 2, 3)
             total += differentiate(loss, example, slopes, 0, range(outputs))
             _damp(loss, example, scores, slopes, lr * (squared_length + bias_rate))
             for output in range(outputs):
