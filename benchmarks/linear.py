@@ -1,4 +1,4 @@
-"""Linear and low-rank models beside scikit-learn and Surprise. Takes about 5 minutes on two cores."""
+"""Linear and low-rank models beside scikit-learn and Surprise. Takes about 10 minutes on two cores."""
 
 import warnings
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 import torch
+from linear_defaults import stream_rows, table_rows
 from report import chosen_parts, median_seconds, print_table, seconds
 from sklearn.linear_model import LogisticRegression, SGDClassifier
 from sklearn.svm import LinearSVC
@@ -63,7 +64,7 @@ def epoch_row(name: str, table: Any, labels: Any) -> list[str]:
     theirs, own, reading = median_seconds(
         {"peer": partial(peer_sgd, table, labels, 5, **schedule), "ours": ours, "read": values.sum}, 3
     ).values()
-    bandwidth = 6 * (1 + scipy.sparse.issparse(table)) * reading / own  # Five epochs and the objective.
+    bandwidth = 7 * (1 + scipy.sparse.issparse(table)) * reading / own  # The moments, five epochs and the objective.
     return [
         name,
         f"{theirs:.2f}",
@@ -88,16 +89,16 @@ def time_to(goal: float, fit: Any, objective: Any, efforts: Any) -> float:
 
 
 def accuracy_rows(images: Any, labels: Any) -> Iterator[list[str]]:
-    def ours(fit: Any, method: str) -> Any:
-        return lambda epochs: fit(images, labels, epochs=epochs, method=method, **QUIET).model.weight.detach().numpy()
+    def ours(fit: Any, effort: str, **options: Any) -> Any:
+        fit(images, labels, **{effort: 1 if effort == "epochs" else 0.01}, **options, **QUIET)  # Loads the kernels.
+        return lambda value: fit(images, labels, **{effort: value}, **options, **QUIET).model.weight.detach().numpy()
 
-    strength, doubles, epochs = (
-        1 / (L2 * len(images)),
-        images.astype(np.float64),
-        [1, 2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 50, 70, 100],
-    )
+    strength = 1 / (L2 * len(images))
+    doubles = images.astype(np.float64)
+    epochs = [1, 2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 50, 70, 100]
     contenders = {
-        "torchstoch": (ours(linear.svm, "sgd"), epochs),
+        "torchstoch, by epochs": (ours(linear.svm, "epochs"), epochs),
+        "torchstoch, proven by tol=0.01": (ours(linear.svm, "tol"), [0.01]),
         "SGDClassifier": (partial(peer_sgd, images, labels, learning_rate="invscaling", eta0=1.0, power_t=0.5), epochs),
         "LinearSVC": (
             lambda effort: (
@@ -112,7 +113,7 @@ def accuracy_rows(images: Any, labels: Any) -> Iterator[list[str]]:
         yield [
             "SVM to within 1% of 0.2538",
             name,
-            f"{time_to(1.01 * 0.2538, fit, partial(hinge_objective, images, labels), efforts):.2f}",
+            f"{time_to(1.01 * 0.2538, fit, partial(hinge_objective, images, labels), efforts):.3f}",
         ]
 
     def logistic_objective(weights: Any) -> float:
@@ -129,9 +130,14 @@ def accuracy_rows(images: Any, labels: Any) -> Iterator[list[str]]:
         )
 
     goal = logistic_objective(linear.logistic(doubles, labels, tol=1e-11, **QUIET).model.weight.detach().numpy()) + 1e-6
-    contenders = {f"torchstoch, {method}": (ours(linear.logistic, method), epochs[4:]) for method in ("svrg", "saga")}
+    tolerances = [1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6]
+    contenders = {
+        "torchstoch, by tol": (ours(linear.logistic, "tol"), tolerances),
+        "torchstoch, proven by the default": (ours(linear.logistic, "tol"), [None]),
+        "torchstoch, svrg": (ours(linear.logistic, "epochs", method="svrg"), epochs[4:]),
+    }
     contenders |= {
-        solver: (peer(solver), [1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6])
+        solver: (peer(solver), tolerances)
         for solver in ("newton-cholesky", "newton-cg", "lbfgs", "liblinear", "sag", "saga")
     }
     for name, (fit, efforts) in contenders.items():
@@ -195,10 +201,27 @@ def peak_gigabytes() -> float:
 
 def main() -> None:
     parts = chosen_parts(
-        __doc__, ["epochs", "accuracy", "low-rank", "growth"], ["torch", "numba", "scikit-learn", "scikit-surprise"]
+        __doc__,
+        ["tables", "streams", "epochs", "accuracy", "low-rank", "growth"],
+        ["torch", "numba", "scikit-learn", "scikit-surprise"],
     )
     warnings.simplefilter("ignore")
     images, labels = (each.numpy() for each in datasets.mnist(train=True))
+    if "tables" in parts:
+        header = ["Tables", "svm", "Peer", "logistic", "Peer", "least_squares", "Peer", "Warnings"]
+        print_table("The worst excess over the optimum", header, table_rows())
+    if "streams" in parts:
+        header = [
+            "Model",
+            "Rows held",
+            "Refused",
+            "Warned",
+            "Median excess",
+            "Worst",
+            "Worst error of objective",
+            "Peer",
+        ]
+        print_table("200 streams with rare large values", header, stream_rows())
     if "epochs" in parts:
         cases = [("MNIST, even against odd", images, labels % 2), ("MNIST, ten classes", images, labels)]
         cases += [("sparse, 800,000 x 47,000", *text_like(800_000))]
