@@ -18,6 +18,7 @@ from torchstoch import datasets, linear
 
 L2 = 1e-4
 _HOPELESS = 6  # Seconds. A solver that is short of a goal by then is not the fastest.
+EPOCHS = [1, 2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 50, 70, 100]
 QUIET = {"l2": L2, "bias": False, "seed": 0, "progress": False}
 
 
@@ -76,45 +77,50 @@ def epoch_row(name: str, table: Any, labels: Any) -> list[str]:
     ]
 
 
-def time_to(goal: float, fit: Any, objective: Any, efforts: Any) -> float:
-    """The time of the least effort that reaches the goal."""
+def time_to(goal: float, fit: Any, objective: Any, efforts: Any, repeats: int = 1) -> float:
+    """The time of the least effort that reaches the goal. A quick one is repeated, and its best time is taken."""
     for effort in efforts:
         results: list[Any] = []
         time = seconds(lambda effort=effort, results=results: results.append(fit(effort)))
         if objective(results[0]) <= goal:
-            return min(time, seconds(partial(fit, effort))) if time < 3 else time
+            return min(time, *(seconds(partial(fit, effort)) for _ in range(repeats))) if time < 3 else time
         if time > _HOPELESS:
             break
     return np.inf
 
 
-def accuracy_rows(images: Any, labels: Any) -> Iterator[list[str]]:
-    def ours(fit: Any, effort: str, **options: Any) -> Any:
-        fit(images, labels, **{effort: 1 if effort == "epochs" else 0.01}, **options, **QUIET)  # Loads the kernels.
-        return lambda value: fit(images, labels, **{effort: value}, **options, **QUIET).model.weight.detach().numpy()
+def own_fit(fit: Any, table: Any, labels: Any, effort: str, **options: Any) -> Any:
+    """Return a function from the value of the argument `effort` to the weights."""
+    fit(table, labels, **{effort: 1 if effort == "epochs" else 0.01}, **options, **QUIET)  # Loads the kernels.
+    return lambda value: fit(table, labels, **{effort: value}, **options, **QUIET).model.weight.detach().numpy()
 
+
+def svm_rows(images: Any, labels: Any) -> Iterator[list[str]]:
+    ours = partial(own_fit, linear.svm, images, labels)
     strength = 1 / (L2 * len(images))
     doubles = images.astype(np.float64)
-    epochs = [1, 2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 50, 70, 100]
     contenders = {
-        "torchstoch, by epochs": (ours(linear.svm, "epochs"), epochs),
-        "torchstoch, proven by tol=0.01": (ours(linear.svm, "tol"), [0.01]),
-        "SGDClassifier": (partial(peer_sgd, images, labels, learning_rate="invscaling", eta0=1.0, power_t=0.5), epochs),
+        "torchstoch, by epochs": (ours("epochs"), EPOCHS),
+        "torchstoch, proven by tol=0.01": (ours("tol"), [0.01]),
+        "SGDClassifier": (partial(peer_sgd, images, labels, learning_rate="invscaling", eta0=1.0, power_t=0.5), EPOCHS),
         "LinearSVC": (
             lambda effort: (
                 LinearSVC(loss="hinge", C=strength, fit_intercept=False, max_iter=effort, random_state=0)
                 .fit(doubles, labels)
                 .coef_
             ),
-            [*epochs, 150, 250, 500],
+            [*EPOCHS, 150, 250, 500],
         ),
     }
     for name, (fit, efforts) in contenders.items():
-        yield [
-            "SVM to within 1% of 0.2538",
-            name,
-            f"{time_to(1.01 * 0.2538, fit, partial(hinge_objective, images, labels), efforts):.3f}",
-        ]
+        # NumPy's threads spin for a while after the objective, and take a core from the next short fit.
+        yield [name, f"{time_to(1.01 * 0.2538, fit, partial(hinge_objective, images, labels), efforts, 3):.3f}"]
+
+
+def logistic_rows(images: Any, labels: Any) -> Iterator[list[str]]:
+    ours = partial(own_fit, linear.logistic, images, labels)
+    strength = 1 / (L2 * len(images))
+    doubles = images.astype(np.float64)
 
     def logistic_objective(weights: Any) -> float:
         return (
@@ -132,16 +138,16 @@ def accuracy_rows(images: Any, labels: Any) -> Iterator[list[str]]:
     goal = logistic_objective(linear.logistic(doubles, labels, tol=1e-11, **QUIET).model.weight.detach().numpy()) + 1e-6
     tolerances = [1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6]
     contenders = {
-        "torchstoch, by tol": (ours(linear.logistic, "tol"), tolerances),
-        "torchstoch, proven by the default": (ours(linear.logistic, "tol"), [None]),
-        "torchstoch, svrg": (ours(linear.logistic, "epochs", method="svrg"), epochs[4:]),
+        "torchstoch, by tol": (ours("tol"), tolerances),
+        "torchstoch, proven by the default": (ours("tol"), [None]),
+        "torchstoch, svrg": (ours("epochs", method="svrg"), EPOCHS[4:]),
     }
     contenders |= {
         solver: (peer(solver), tolerances)
         for solver in ("newton-cholesky", "newton-cg", "lbfgs", "liblinear", "sag", "saga")
     }
     for name, (fit, efforts) in contenders.items():
-        yield ["Logistic to a gap of 1e-6", name, f"{time_to(goal, fit, logistic_objective, efforts):.2f}"]
+        yield [name, f"{time_to(goal, fit, logistic_objective, efforts):.2f}"]
 
 
 def low_rank_rows() -> Iterator[list[str]]:
@@ -202,7 +208,7 @@ def peak_gigabytes() -> float:
 def main() -> None:
     parts = chosen_parts(
         __doc__,
-        ["tables", "streams", "epochs", "accuracy", "low-rank", "growth"],
+        ["tables", "streams", "epochs", "svm", "logistic", "low-rank", "growth"],
         ["torch", "numba", "scikit-learn", "scikit-surprise"],
     )
     warnings.simplefilter("ignore")
@@ -227,8 +233,10 @@ def main() -> None:
         cases += [("sparse, 800,000 x 47,000", *text_like(800_000))]
         header = ["Data", "SGDClassifier", "Ours", "Speed", "Its objective", "Ours", "Share of read bandwidth"]
         print_table("Seconds for five averaged epochs of an SVM", header, (epoch_row(*case) for case in cases))
-    if "accuracy" in parts:
-        print_table("Even against odd", ["Goal", "Solver", "Seconds"], accuracy_rows(images, labels % 2))
+    if "svm" in parts:
+        print_table("An SVM to within 1% of 0.2538", ["Solver", "Seconds"], svm_rows(images, labels % 2))
+    if "logistic" in parts:
+        print_table("Logistic regression to a gap of 1e-6", ["Solver", "Seconds"], logistic_rows(images, labels % 2))
     if "low-rank" in parts:
         print_table(
             "Rank 16 on ten million ratings",
