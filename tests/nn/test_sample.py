@@ -1,9 +1,5 @@
 """`sample` and AIS on models whose modes no Gibbs chain crosses."""
 
-import _thread
-import threading
-import time
-
 import enumeration
 import numpy as np
 import pytest
@@ -82,15 +78,23 @@ def test_too_few_steps_get_a_warning():
         randomised(RBM(300, 100), scale=0.5).sample(200, 2)
 
 
-def test_an_interruption_is_heard_long_before_the_end():
+@pytest.mark.filterwarnings("ignore:the samples may not")
+def test_no_call_of_a_kernel_is_so_long_that_ctrl_c_must_wait(monkeypatch):
     rbm = randomised(RBM(784, 500), scale=0.02)
-    rbm.sample(2, 10)
-    timer = threading.Timer(0.2, _thread.interrupt_main)
-    started = time.process_time()
-    timer.start()
-    with pytest.raises(KeyboardInterrupt):
-        rbm.sample(100, 10**6)
-    assert time.process_time() - started < 20  # The whole call would take many minutes.
+    machine_type = type(rbm._machine(rbm._backend("numba")))
+    sweeps = []
+
+    def gibbs(_, visible, count):
+        sweeps.append(count * len(visible))
+        return visible
+
+    def anneal(machine, visible, betas, *_):
+        return gibbs(machine, visible, len(betas) - 1), torch.zeros(len(visible))
+
+    monkeypatch.setattr(machine_type, "gibbs", gibbs)
+    monkeypatch.setattr(machine_type, "anneal", anneal)
+    rbm.sample(100, 10_000, backend="numba")
+    assert max(sweeps) < 20_000 < 900_000 < sum(sweeps)  # A core does about 100,000 a second.
 
 
 @pytest.mark.parametrize("temperature", [0, -1, float("nan")])

@@ -49,7 +49,7 @@ def test_wide_and_deep_nets_have_the_shares_of_the_data(three, sizes):
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "categorical", "mixed"])
-@pytest.mark.parametrize("deep", [False, True])
+@pytest.mark.parametrize("deep", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_kind_of_unit_has_the_shares_of_the_data(kind, deep):
     labels = torch.multinomial(SHARES, 1500, replacement=True)
     letters = torch.randint(4, (3, 30))

@@ -62,12 +62,14 @@ class Particles(NamedTuple):
 
     Attributes:
         visible: The states at which the chains ended.
+        components: Those at which they began, of shape (chains,), on the CPU.
         log_weights: Of shape (chains,), on the CPU in float64. The mean of the weights estimates Z.
         log_shares: The log of the model's mass that falls to each component, likewise.
         sharpness: The power to which ρ raises the components' likelihoods.
     """
 
     visible: States
+    components: Tensor
     log_weights: Tensor
     log_shares: Tensor
     sharpness: float
@@ -76,6 +78,13 @@ class Particles(NamedTuple):
     def effective_size(self) -> float:
         """The number of independent draws that these are worth."""
         return float(1 / self.log_weights.softmax(0).square().sum())
+
+    def variance_of_log_shares(self, fractions: Tensor) -> float:
+        """Return the variance of `fractions @ log_shares`, by the delta method."""
+        own = self.components
+        within = (self.log_weights - self.log_weights.logsumexp(0) - self.log_shares[own]).exp()
+        slopes = (fractions - self.log_shares.exp())[own]
+        return float(((within - 1 / own.bincount()[own]) * slopes).square().sum())
 
 
 class Annealer:
@@ -127,12 +136,13 @@ class Annealer:
         is_own = one_hot(components, len(log_prior)).double()
         log_fractions = torch.where(is_own.any(0), is_own.log(), _log_origins(scores, base, sharpness))
         log_shares = (log_weights[:, None] + log_fractions).logsumexp(0).log_softmax(0)
-        return Particles(visible, log_weights, log_shares, sharpness)
+        return Particles(visible, components, log_weights, log_shares, sharpness)
 
-    def reverse(self, starts: States, base: Base, found: Particles, steps: int) -> Tensor:
+    def reverse(self, starts: States, base: Base, found: Particles, steps: int) -> tuple[Tensor, float]:
         """Anneal from `starts` to the base, and return log-weights whose exponentials estimate P(v) / P*(v) = 1 / Z.
 
-        P is the law of a forward run that chooses its component by the shares that `found` gave them.
+        P is the law of a forward run that chooses its component by the shares that `found` gave them. The variance
+        that their noise adds to the mean log-weight is returned too.
         """
         log_origins = _log_origins(self.affinities(starts, base), base, found.sharpness)
         choices = self.backend.uniform(len(starts)).cpu().double()
@@ -142,7 +152,8 @@ class Annealer:
             self.machine.gibbs(starts, 1), base, components, _betas(steps).flip(0), "reverse AIS"
         )
         log_own = log_origins.gather(1, components[:, None])[:, 0]
-        return log_weights + (found.log_shares - self._log_partitions(base))[components] - log_own
+        log_weights += (found.log_shares - self._log_partitions(base))[components] - log_own
+        return log_weights, found.variance_of_log_shares(log_origins.exp().mean(0))
 
     def _log_partitions(self, base: Base) -> Tensor:
         visible_terms = self.units.log_normalizer(base.fields).cpu().double().sum(1)

@@ -70,7 +70,7 @@ def find_clusters(
     units = units.frozen(lambda tensor: tensor.detach().to(activities))
     most = max(1, min(_MOST_COMPONENTS, len(activities) // (2 * LEAST_ROWS)))
     labels = partition(activities, units, most, LEAST_ROWS, generator)
-    noise = _BIT_NOISE if units.holds_bits and not are_codes else _REAL_NOISE
+    noise = torch.where(_are_bits(units, activities.shape[1]) & (not are_codes), _BIT_NOISE, _REAL_NOISE)
     cluster_of, gap = _join(units.statistic(activities), labels, noise)
     clusters, components = (
         Mixture(Mixture.of(activities, each).means, each.bincount(repeats).to(activities))
@@ -79,19 +79,30 @@ def find_clusters(
     return Clustering(soften(components, clusters.means[cluster_of]), cluster_of, clusters, gap)
 
 
+def _are_bits(units: Units, width: int) -> Tensor:
+    kinds = units.kinds_of(units.columns(width))
+    are_bits = [units.holds_bits or kind in ("binary", "categorical") for kind in kinds]
+    return units.for_each_unit(torch.tensor(are_bits, device="cpu"))
+
+
 def soften(mixture: Mixture, targets: Tensor) -> Mixture:
     """Move each component a little toward the mean of a wider population."""
     return Mixture(mixture.means.lerp(targets, _SOFTENING), mixture.counts)
 
 
-def _join(points: Tensor, labels: Tensor, noise: float) -> tuple[Tensor, float]:
+def _join(points: Tensor, labels: Tensor, noise: Tensor) -> tuple[Tensor, float]:
     """Merge the least separated pair of clusters until all have gaps. Returns `cluster_of` and `gap`."""
     points = points - points.mean(0)
     lengths = points.square().sum(1).double()
     products = (points @ (points.T @ one_hot(labels).to(points))).double()  # Of each row with each component's sum.
+    components = Mixture.of(points, labels)
     cluster_of = torch.arange(products.shape[1], device="cpu")
     while cluster_of.max() > 0:
-        separations = _separations(products @ one_hot(cluster_of).double(), lengths, cluster_of[labels], noise)
+        members = one_hot(cluster_of).double()
+        fractions = members.T * components.counts
+        means = fractions / fractions.sum(1, keepdim=True) @ components.means.double()
+        noise_between = torch.cdist(means * noise, means * noise) / torch.cdist(means, means).clamp(min=1e-12)
+        separations = _separations(products @ members, lengths, cluster_of[labels], noise_between)
         if separations.min() > _GAP:
             return cluster_of, float(separations.amin(1).median())
         kept, merged = divmod(int(separations.argmin()), len(separations))
@@ -99,8 +110,8 @@ def _join(points: Tensor, labels: Tensor, noise: float) -> tuple[Tensor, float]:
     return cluster_of, 0.0
 
 
-def _separations(products: Tensor, lengths: Tensor, labels: Tensor, noise: float) -> Tensor:
-    """Return the distance between each two clusters' means, over their sd along the line between them.
+def _separations(products: Tensor, lengths: Tensor, labels: Tensor, noise: Tensor) -> Tensor:
+    """Return the distance between each two clusters' means, over their sd along the line between them, or `noise`.
 
     A row is left out of its own cluster's mean. Otherwise any split of a few long rows would show a gap.
     """
@@ -111,5 +122,5 @@ def _separations(products: Tensor, lengths: Tensor, labels: Tensor, noise: float
     means = members.T @ positions / counts[:, None]
     sds = (members.T @ positions.square() / counts[:, None] - means.square()).clamp(min=0).sqrt()
     squared_distances = (means + means.T).clamp(min=1e-12)
-    spreads = ((sds + sds.T) / 2).maximum(noise * squared_distances.sqrt())
+    spreads = ((sds + sds.T) / 2).maximum(noise.clamp(min=_REAL_NOISE) * squared_distances.sqrt())
     return (squared_distances / spreads).fill_diagonal_(math.inf)

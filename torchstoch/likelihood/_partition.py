@@ -83,6 +83,6 @@ def _reverse_estimate(
     count = max(2, chains // _REVERSE_CHAINS_PER_ROW)
     shuffle = torch.randperm(len(rows), generator=backend.cpu_generator(), device="cpu")
     starts = stack.lift(backend, rows.draw(backend, shuffle[torch.arange(count, device="cpu") % len(rows)]))
-    log_weights = annealer.reverse(backend.repeat(starts, _REVERSE_CHAINS_PER_ROW), base, particles, steps)
+    log_weights, variance = annealer.reverse(backend.repeat(starts, _REVERSE_CHAINS_PER_ROW), base, particles, steps)
     log_ratios, _ = log_mean_exp(log_weights.view(count, -1))
-    return Estimate(-float(log_ratios.mean()), math.sqrt(log_ratios.var() / count), "reverse")
+    return Estimate(-float(log_ratios.mean()), math.sqrt(log_ratios.var() / count + variance), "reverse")

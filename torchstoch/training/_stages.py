@@ -139,7 +139,12 @@ class Stage(ABC):
     def _pick(self, rows: Rows, most: int) -> Tensor:
         widest = max(self.model._widths())
         count = self.backend.processes.portion(most)
-        return rows.spread(rows.count)[pick_rows(rows.count, widest, self.backend.cpu_generator(), count)]
+        generator = self.backend.cpu_generator()
+        positions = pick_rows(rows.count, widest, generator, count)
+        if rows.repeats is None:
+            return positions
+        # One offset for all would be in step with any period in the weights.
+        return rows.repeats.rows_at(positions, torch.rand(len(positions), generator=generator, device="cpu"))
 
     def _gather(self, states: States, width: int) -> Tensor:
         return torch.cat(self.backend.processes.gather(self.backend.to_tensor(states, width).cpu()))
