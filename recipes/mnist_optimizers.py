@@ -9,7 +9,6 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
-from tqdm.auto import tqdm
 
 from torchstoch import cli, datasets, plots
 from torchstoch.optim import AutoSGD, DecayingSGD, ExponentialAveraging, PolyakAveraging
@@ -34,7 +33,7 @@ def train(name: str, data: list[Tensor], epochs: int) -> list[tuple[float, float
     batches = [batch for _ in range(epochs) for batch in torch.randperm(len(images), device=images.device).split(BATCH)]
     looks = {len(batches) * look // (epochs * LOOKS_PER_EPOCH) for look in range(epochs * LOOKS_PER_EPOCH + 1)}
     curve = []
-    for step, batch in enumerate(tqdm(batches, name, leave=False), 1):
+    for step, batch in enumerate(cli.progress(batches, name), 1):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
         optimizer.step()

@@ -13,7 +13,6 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
-from tqdm.auto import trange
 
 from torchstoch import cli, datasets, plots
 from torchstoch.likelihood import log_likelihood
@@ -30,7 +29,7 @@ def train(rbm: RBM, images: Tensor, epochs: int, **step: Any) -> Iterator[dict[s
     loss = ContrastiveDivergence(rbm, steps=1, persistent=True)
     recent = PolyakAveraging(DecayingSGD(rbm.parameters(), **step), eta=8)
     optimizer = PolyakAveraging(recent, eta=1)
-    for _ in trange(epochs, unit="epoch", leave=False):
+    for _ in cli.progress(range(epochs), "epochs"):
         for batch in torch.randperm(len(images)).split(100):
             optimizer.zero_grad()
             loss(images[batch]).backward()

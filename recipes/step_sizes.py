@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from torchstoch import cli, plots
 from torchstoch.optim import DecayingSGD, PolyakAveraging
@@ -130,7 +129,7 @@ def main() -> None:
     noisy = make_problem(1000, 5, arguments.device)
     wide = make_problem(20, 50, arguments.device)
     results = {
-        title: {label: run() for label, run in tqdm(runs.items(), title, leave=False)}
+        title: {label: run() for label, run in cli.progress(runs.items(), title)}
         for title, runs in experiments(noisy, wide, arguments.steps).items()
     }
     plots.save(draw(results, noisy), arguments.out / "step-sizes.png")

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ._checks import check_number
 from ._data.alignment_files import FASTA_SUFFIXES, STOCKHOLM_SUFFIXES, read_sequences
 from ._data.rows import as_tensor
 from ._data.schema import Column, Schema
 from ._data.table_files import bare_suffix
+from ._progress import Bar
 from ._storage.files import PathLike, atomic_write
 
 __all__ = ["PROTEIN", "RNA", "Alignment", "is_alignment", "read", "schema_of", "sequence_weights", "write"]
@@ -146,7 +146,7 @@ def sequence_weights(codes: Any, identity: float = 0.9, *, progress: bool = True
     by_site = letters.T.contiguous().numpy()
     counts = np.zeros(len(letters), np.int64)
     size = max(16, _PIECE_COMPARISONS // max(letters.numel(), 1))
-    with tqdm(desc="sequence weights", total=len(letters), delay=1, leave=False, disable=not progress) as bar:
+    with Bar(desc="sequence weights", total=len(letters), delay=1, leave=False, disable=not progress) as bar:
         for start in range(0, len(letters), size):
             piece = slice(start, start + size)
             count_neighbours(letters[piece].numpy(), by_site, least_matches, counts[piece])

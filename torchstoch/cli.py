@@ -4,12 +4,13 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
+from ._progress import Bar
 from ._storage.files import PathLike, atomic_write
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "forget_earlier_run",
     "is_leader",
     "parser",
+    "progress",
     "run",
     "write_metrics",
     "write_weights",
@@ -95,6 +97,11 @@ def forget_earlier_run(arguments: argparse.Namespace, checkpoints: Sequence[str]
 def is_leader() -> bool:
     """Whether this process is the one to write results: rank 0 under `torchrun`, or the only one."""
     return os.environ.get("RANK", "0") == "0"
+
+
+def progress(items: Iterable[Any], label: str) -> Iterable[Any]:
+    """Yield `items` under a bar with this `label`. A log that is not a terminal gets a line now and then."""
+    return Bar(items, label, leave=False)
 
 
 def write_metrics(folder: PathLike, metrics: Mapping[str, Any]) -> None:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
-from tqdm.auto import tqdm
 
 from .._kernels.belief_nets.interface import Backend, States
+from .._progress import Bar
 from .._units import Units, Weights
 from .mixture import Mixture, affinities
 
@@ -102,8 +102,8 @@ class Annealer:
     def activities(self, visible: States) -> Tensor:
         return self.backend.to_tensor(visible, self.width)
 
-    def bar(self, label: str, sweeps: int) -> tqdm:
-        return tqdm(desc=label, total=sweeps, unit="sweep", delay=1, leave=False, disable=not self.progress)
+    def bar(self, label: str, sweeps: int) -> Bar:
+        return Bar(desc=label, total=sweeps, unit="sweep", delay=1, leave=False, disable=not self.progress)
 
     def gibbs(self, visible: States, sweeps: int) -> States:
         for count in sweep_counts(sweeps, len(visible), self.weights.weight.numel()):

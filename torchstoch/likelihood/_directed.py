@@ -5,11 +5,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
-from tqdm.auto import tqdm
 
 from .._checks import check_choice, check_count
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Backend
+from .._progress import Bar
 from ..nn import SigmoidBeliefNet
 from ..nn._latents import annealing_path
 from ._estimate import Estimate, log_mean_exp
@@ -41,7 +41,7 @@ def directed_log_likelihood(model: SigmoidBeliefNet, rows: Rows, request: Reques
     if method != "ais" and widest <= _MOST_EXACT_UNITS:
         values = _enumerate(model, rows)
         return Estimate(float(values.mean()), 0.0, "exact", per_example=values)
-    with tqdm(
+    with Bar(
         desc="AIS", total=len(rows), unit="row", unit_scale=True, delay=1, leave=False, disable=not progress
     ) as bar:
         pieces = torch.arange(len(rows)).split(max(1, _CHUNK_ENTRIES // (chains * max(model.sizes))))
@@ -52,7 +52,7 @@ def directed_log_likelihood(model: SigmoidBeliefNet, rows: Rows, request: Reques
 
 
 def _anneal(
-    model: SigmoidBeliefNet, rows: Rows, picks: Tensor, backend: Backend, chains: int, steps: int, bar: tqdm
+    model: SigmoidBeliefNet, rows: Rows, picks: Tensor, backend: Backend, chains: int, steps: int, bar: Bar
 ) -> Tensor:
     """The log-weights of chains that go from p(h) to p(h) p(v | h), by powers of the second factor."""
     visible = backend.repeat(rows.draw(backend, picks), chains)

@@ -1,8 +1,8 @@
 """log Z as a finite sum."""
 
 import torch
-from tqdm.auto import tqdm
 
+from .._progress import Bar
 from .._units import BINARY
 from ..nn import RBM
 
@@ -40,7 +40,7 @@ def exact_log_partition(rbm: RBM, progress: bool) -> float:
     low_fields = table @ weight + summed_bias
     low_terms = table @ listed_bias
     log_z = weight.new_tensor(-torch.inf)
-    for code in tqdm(range(0, 2**units, 2**low), "exact log Z", delay=1, leave=False, disable=not progress):
+    for code in Bar(range(0, 2**units, 2**low), "exact log Z", delay=1, leave=False, disable=not progress):
         high = (code >> positions & 1).double()
         terms = low_terms + high @ listed_bias + summed.log_normalizer(low_fields + high @ weight).sum(1)
         log_z = log_z.logaddexp(terms.logsumexp(0))

@@ -4,10 +4,10 @@ import math
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .._data.rows import Rows
 from .._modes.annealing import Annealer, Base
+from .._progress import Bar
 from .._seeds import derive_seed
 from ..nn import DBN, RBM
 from . import _gaps
@@ -79,7 +79,7 @@ def _unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> t
     results = []
     capacity = max(_gaps.CHAINS, _CHUNK_ENTRIES // (8 if has_gaps else 1) // max(model._widths()))
     is_quiet = not request.progress
-    with tqdm(desc="likelihood", total=len(rows), unit="row", delay=1, leave=False, disable=is_quiet) as bar:
+    with Bar(desc="likelihood", total=len(rows), unit="row", delay=1, leave=False, disable=is_quiet) as bar:
         for picks in torch.arange(len(rows)).split(max(1, capacity // samples)):
             pieces = [log_weights(picks, min(capacity, samples - done)) for done in range(0, samples, capacity)]
             weights = torch.cat(pieces, 1)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number
 from .._processes import ProcessGroup
+from .._progress import Bar
 from .._warn import warn
 from ._solution import Record, Solution
 
@@ -86,7 +86,7 @@ class Epochs:
         latest = None
         converged = False
         is_told_to_stop = False
-        for number in tqdm(numbers, "epochs", total=self.limit, delay=1, leave=False, disable=not self.progress):
+        for number in Bar(numbers, "epochs", total=self.limit, delay=1, leave=False, disable=not self.progress):
             started = time.perf_counter()
             record = fit.epoch(number)
             if record is None:

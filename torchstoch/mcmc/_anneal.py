@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .._checks import check_choice, check_count, check_number, memory_advice
+from .._progress import Bar
 from .._seeds import private_rng, resolve_seed
 from ._flip import SingleFlip, default_kernel, quadratic_of
 from ._kernel import Kernel, State, check_kernel
@@ -97,7 +97,7 @@ def anneal(
     device = first(checked_copy(initial)).device
     with (
         private_rng(resolve_seed(seed), device),
-        tqdm(desc="annealing", delay=1, leave=False, disable=not progress) as bar,
+        Bar(desc="annealing", delay=1, leave=False, disable=not progress) as bar,
     ):
         state = kernel._start(log_prob, initial, 0, constraints_of(log_prob, constraints), batched)
         steps = steps or (default_steps(state) if isinstance(kernel, Search) else _DEFAULT_STEPS)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from tqdm.auto import tqdm
 
 from .._checks import device_memory
 from .._precision import precise_device
+from .._progress import Bar
 from .._seeds import private_rng, resolve_seed, rng_state
 from .._storage.archives import Contents
 from .._storage.files import PathLike, remove_partial_writes
@@ -140,7 +140,7 @@ class Run:
         pace = Pace()
         replays = self.graph and _graphs.has_graphs(self.state.log_prob.device)
         tuned = _graphs.Replayer(self.kernel) if replays else self.kernel
-        with tqdm(
+        with Bar(
             desc="sampling", total=steps, initial=self.state.step, delay=1, leave=False, disable=not self.progress
         ) as bar:
             for step in range(self.state.step + 1, steps + 1):

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .._checks import check_count, memory_advice
+from .._progress import Bar
 from .._seeds import private_rng, resolve_seed
 from .._warn import warn
 from ._batching import batch
@@ -141,7 +141,7 @@ def _has_modes(state: State) -> bool:
 def _temper(posterior: Posterior, mover: Mover, log_likelihood: Tensor, progress: bool) -> Evidence:
     islands = Islands(len(log_likelihood))
     betas = [0.0]
-    with tqdm(desc="tempering", unit=" stages", delay=1, leave=False, disable=not progress) as bar:
+    with Bar(desc="tempering", unit=" stages", delay=1, leave=False, disable=not progress) as bar:
         while betas[-1] < 1:
             if len(betas) > _MOST_STAGES:
                 raise ValueError(

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Backend
+from .._progress import Bar
 
 if TYPE_CHECKING:
     from ._belief_net import BeliefNet
@@ -53,7 +53,7 @@ class Imputer:
         has_categories = any(self.model._units.categories(rows.columns))
         probabilities = results.new_empty(len(rows), rows.width) if has_categories else None
         size = max(1, _CHUNK_ENTRIES // (self.chains * max(self.model._widths())))
-        with tqdm(desc="imputing", total=len(rows), unit="row", delay=1, leave=False, disable=not progress) as bar:
+        with Bar(desc="imputing", total=len(rows), unit="row", delay=1, leave=False, disable=not progress) as bar:
             for picks in torch.arange(len(rows), device="cpu").split(size):
                 start = int(picks[0])
                 results[:, start : start + size], means = self._impute_some(rows, picks)

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number
+from .._progress import Bar
 from .._storage.files import PathLike
 from .._warn import warn
 from ._averaging import Averaging, Device
@@ -133,7 +133,7 @@ class PostHocAveraging(Averaging):
         scores = {}
         chosen = self._length
         try:
-            for length in tqdm(candidates, desc="lengths", delay=1, leave=False, disable=not progress):
+            for length in Bar(candidates, desc="lengths", delay=1, leave=False, disable=not progress):
                 self._length = length
                 with (
                     self.averaged(model, batches, forward=forward),

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import TensorDataset, default_collate
-from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number
+from .._progress import Bar
 from .._seeds import derive_generator, derive_seed, private_rng, resolve_seed
 from ._averager import Averager
 from ._isolation import restored_model, restored_random_state
@@ -62,7 +62,7 @@ def search_step_size(
     """
     if check_number("fraction", fraction, above=0) > 1:
         raise ValueError(f"fraction must be at most 1, got {fraction}")
-    bar = tqdm(desc="step sizes", delay=1, leave=False, disable=not progress)
+    bar = Bar(desc="step sizes", delay=1, leave=False, disable=not progress)
     with restored_random_state(model.parameters()), bar:
         seed = resolve_seed(seed)
         device = next(model.parameters()).device

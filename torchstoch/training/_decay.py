@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Backend
 from .._processes import ProcessGroup
+from .._progress import Bar
 from .._seeds import derive_generator, derive_seed
 from ..nn import DBN, RBM
 from ._balance import LONG_RUN
@@ -91,7 +91,7 @@ class DecayTrials:
 
     def choose(self, progress: bool) -> float:
         """Return the decay for the whole run, on all the rows."""
-        with tqdm(desc="choosing weight_decay", unit="trial", leave=False, disable=not progress) as bar:
+        with Bar(desc="choosing weight_decay", unit="trial", leave=False, disable=not progress) as bar:
 
             def score(weight_decay: float) -> float:
                 bar.set_postfix_str(f"trying {weight_decay:.2g}")

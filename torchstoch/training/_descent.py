@@ -1,15 +1,14 @@
 """The loop of RBMs and DBNs: steps in blocks, and between blocks the average, the history and the checkpoint."""
 
-import sys
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
 from .._data.rows import Rows
+from .._progress import Bar, say
 from .._seeds import derive_seed, private_rng
 from .._storage.identities import check_same_run
 from .._warn import warn
@@ -52,7 +51,7 @@ class Descent(Run):
         rows = self.rows
         order = BatchOrder(rows.count, processes.portion(settings.batch_size), seed, rows.table.device, rows.repeats)
         done = 0 if saved is None else saved["steps"]
-        with tqdm(desc=name, total=blocks.steps, initial=done, unit="step", disable=not self.progress) as bar:
+        with Bar(desc=name, total=blocks.steps, initial=done, unit="step", disable=not self.progress) as bar:
             self.backend.reseed(derive_seed(seed, "start"))
             self._begin(name, blocks.steps, saved)
             while done < blocks.steps and not self.is_stopped:
@@ -137,7 +136,7 @@ class Descent(Run):
 
     def _say(self, message: str) -> None:
         if self.progress:
-            tqdm.write(f"fit: {message}", file=sys.stderr)
+            say(f"fit: {message}")
 
     def tune(self, left_out: Collection[str]) -> Settings:
         """Choose the weight decay on held-out rows, if each row is visited often enough to be memorised."""

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
-from tqdm.auto import tqdm
 
 from .._checks import check_count, check_number, memory_advice
 from .._data.rows import Rows, as_labels, as_table, check_row_order
+from .._progress import Bar
 from .._seeds import derive_seed, private_rng, resolve_seed
 from ._batches import BatchOrder
 from ._run import Record
@@ -84,7 +84,7 @@ def fine_tune(
     order = BatchOrder(len(rows), batch_size, derive_seed(seed, "order"), rows.table.device)
     assert rows.labels is not None
     with private_rng(seed, like.device), torch.enable_grad():
-        for epoch in (bar := tqdm(range(1, epochs + 1), "fine-tuning", unit="epoch", disable=not progress)):
+        for epoch in (bar := Bar(range(1, epochs + 1), "fine-tuning", unit="epoch", disable=not progress)):
             block = range((epoch - 1) * epoch_steps, epoch * epoch_steps)
             total = like.new_zeros((), dtype=torch.float64)
             classifier.train()

@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .._checks import check_count, device_memory
+from .._progress import Bar
 from .._seeds import derive_generator, derive_seed
 from ..nn import SigmoidBeliefNet
 from ..nn._belief_net import layer_stage
@@ -85,7 +85,7 @@ class Gibbs(Run):
         sweeps = self.settings.joint_epochs if layer is None else self.settings.epochs
         seed = derive_seed(self.settings.seed, name)
         done = 0 if saved is None else saved["steps"]
-        with tqdm(desc=name, total=sweeps, initial=done, unit="sweep", disable=not self.progress) as bar:
+        with Bar(desc=name, total=sweeps, initial=done, unit="sweep", disable=not self.progress) as bar:
             if saved is None:
                 self.chain = self._start(layer, seed)
                 sums = []
