@@ -12,6 +12,9 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+IMPORTER_PID = os.getpid()
+"""The process that imported the library. Any other that sees this value is a fork of it."""
+
 
 @dataclass(frozen=True)
 class ProcessGroup:

@@ -1,5 +1,6 @@
 """Hands large CPU parameters to a compiled kernel, which steps and averages them in one pass."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,8 @@ def descend_fused(
 ) -> list[Tensor]:
     """Step the parameters that suit the kernel, remove them from `blends`, and return the rest."""
     if not parameters[0].is_cpu or sum(parameter.numel() for parameter in parameters) < LEAST_ELEMENTS:
+        return parameters
+    if os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
         return parameters
     rows = []
     fractions = []

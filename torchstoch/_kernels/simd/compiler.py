@@ -1,8 +1,5 @@
 """How kernels are compiled, cached and spread over threads."""
 
-import os
-import sys
-import threading
 import zlib
 from collections.abc import Callable
 from functools import cache
@@ -11,11 +8,17 @@ from types import FunctionType
 from typing import Any
 
 import numba
-import torch
 from numba.core import event
-from tqdm.auto import tqdm
 
-from ..._warn import warn
+from ..._progress import say
+from ..cache import cached
+from ..threads import pool
+
+if numba.config.DISABLE_JIT:
+    raise ValueError(
+        "NUMBA_DISABLE_JIT is set, but these kernels use vector instructions and run only when compiled; "
+        "unset it, or pass backend='torch' where a call takes it"
+    )
 
 _ONLY_PRANGE = dict.fromkeys(["comprehension", "reduction", "setitem", "numpy", "stencil", "fusion"], False)
 
@@ -43,11 +46,7 @@ def _edition(subject: Path) -> int:
 def _kernel(function: Any, **options: Any) -> Any:
     function.__qualname__ += f"_{_edition(Path(function.__code__.co_filename).parent):08x}"
     options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:
-        warn("no folder for compiled kernels is writable, so each run compiles them again; set NUMBA_CACHE_DIR")
-        return numba.njit(**options)(function)
+    return cached(numba.njit(**options)(function))
 
 
 def serial(function: Any) -> Any:
@@ -63,35 +62,13 @@ class _Notice(event.Listener):
     def on_start(self, started: Any) -> None:
         if not self.given and started.data["dispatcher"].py_func.__module__.startswith("torchstoch."):
             self.given = True
-            tqdm.write("torchstoch: compiling kernels for this CPU; later runs reuse them", sys.stderr)
+            say("torchstoch: compiling kernels for this CPU; later runs reuse them")
 
     def on_end(self, ended: Any) -> None:
         pass
 
 
 event.register("numba:compile", _Notice())
-
-
-class _Pool:
-    """Numba's thread pool, kept at PyTorch's size."""
-
-    def __init__(self) -> None:
-        # Numba's fallback pool aborts the process if two Python threads enter it at once.
-        self.lock = threading.Lock()
-        self.owner = os.getpid()
-        self.caller = threading.local()
-
-    def size(self) -> int:
-        wanted = torch.get_num_threads()
-        size = min(wanted, numba.config.NUMBA_NUM_THREADS)
-        if getattr(self.caller, "size", None) != size:
-            numba.set_num_threads(size)
-            torch.set_num_threads(wanted)  # Starting Numba's pool resets the OpenMP count that they share.
-            self.caller.size = size
-        return size
-
-
-_pool = _Pool()
 
 
 def threaded(function: Any) -> Callable[..., Any]:
@@ -106,11 +83,10 @@ def threaded(function: Any) -> Callable[..., Any]:
     in_pool = _kernel(function, parallel=dict(_ONLY_PRANGE))  # Numba empties the options that it is given.
 
     def launch(*arguments: Any) -> Any:
-        # OpenMP's threads do not survive a fork, such as that of a DataLoader worker. Elsewhere even one thread
-        # goes through the pool, because the compiler may order the twin's sums differently.
-        if os.getpid() != _pool.owner:
+        if not pool.is_usable():
             return without_pool(1, *arguments)
-        with _pool.lock:
-            return in_pool(_pool.size(), *arguments)
+        # Even one thread goes through the pool, because the compiler may order the twin's sums differently.
+        with pool.lock:
+            return in_pool(pool.size(), *arguments)
 
     return launch
