@@ -4,8 +4,6 @@ import itertools
 
 import numpy as np
 import torch
-from scipy import stats
-from scipy.special import log_expit, logsumexp
 
 from torchstoch.nn import RBM, SigmoidBeliefNet
 
@@ -31,6 +29,11 @@ def teacher():
     return rbm
 
 
+def log_expit(x):
+    """This file does without SciPy, so that it runs wherever the library does."""
+    return -np.logaddexp(0, -x)
+
+
 def array(tensor):
     return tensor.detach().double().numpy(force=True)
 
@@ -52,7 +55,7 @@ def negative_energies(rbm):
 
 
 def log_partition(rbm):
-    return logsumexp(negative_energies(rbm))
+    return np.logaddexp.reduce(negative_energies(rbm), axis=None)
 
 
 def joint(rbm):
@@ -94,7 +97,8 @@ def p_value(rows, probabilities):
     counts, expected = np.bincount(codes(rows), minlength=len(probabilities)), probabilities * len(rows)
     rare = expected <= max(20, expected.min())
     pooled = [np.append(values[~rare], values[rare].sum()) for values in (counts, expected)]
-    return stats.chisquare(*pooled).pvalue
+    halves = torch.tensor([len(pooled[0]) - 1, (np.subtract(*pooled) ** 2 / pooled[1]).sum()], device="cpu") / 2
+    return float(torch.special.gammaincc(*halves))
 
 
 def draw_rows(model, count, seed=0):

@@ -16,6 +16,11 @@ IMPORTER_PID = os.getpid()
 """The process that imported the library. Any other that sees this value is a fork of it."""
 
 
+def is_shared() -> bool:
+    """Say whether there is a default process group, or `torchrun` has asked for one."""
+    return dist.is_available() and (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1)
+
+
 @dataclass(frozen=True)
 class ProcessGroup:
     """`weight` is this process's weight in an average, and `device` the one that it communicates from."""
@@ -28,7 +33,7 @@ class ProcessGroup:
     @classmethod
     def join(cls, device: torch.device) -> "ProcessGroup":
         """The default process group, which is started here if `torchrun` has asked for one."""
-        if not dist.is_available() or not (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1):
+        if not is_shared():
             return cls()
         if device.type == "cuda":
             torch.cuda.set_device(device)  # NCCL sends Python objects from the current device.

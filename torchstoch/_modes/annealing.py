@@ -21,14 +21,19 @@ from .mixture import Mixture, affinities
 
 _WORK_BETWEEN_UPDATES = 2**32  # In chains × weights × sweeps. It takes a fraction of a second, so Ctrl-C is heard.
 _MOST_SWEEPS_BETWEEN_UPDATES = 200
+_CUDA_WORK_BETWEEN_UPDATES = 2**38
+_MOST_CUDA_SWEEPS_BETWEEN_UPDATES = 1024  # A whole number of the longest graphs.
 _EVEN_FRACTION = 0.25  # Of the chains, which are divided evenly so that small components are weighed too.
 _SCHEDULE_POWER = 1.5  # Steps shrink toward the model, where chains mix most slowly.
 _SHARPNESSES = [2 ** (-index / 2) for index in range(25)]
 
 
-def sweep_counts(sweeps: int, chains: int, weights: int) -> Iterator[int]:
+def sweep_counts(sweeps: int, chains: int, weights: int, device: torch.device) -> Iterator[int]:
     """Cut `sweeps` into calls that are short enough for a bar to move and for an interruption to be heard."""
-    most = min(max(1, _WORK_BETWEEN_UPDATES // max(1, chains * weights)), _MOST_SWEEPS_BETWEEN_UPDATES)
+    is_cuda = device.type == "cuda"
+    work = _CUDA_WORK_BETWEEN_UPDATES if is_cuda else _WORK_BETWEEN_UPDATES
+    limit = _MOST_CUDA_SWEEPS_BETWEEN_UPDATES if is_cuda else _MOST_SWEEPS_BETWEEN_UPDATES
+    most = min(max(1, work // max(1, chains * weights)), limit)
     for done in range(0, sweeps, most):
         yield min(most, sweeps - done)
 
@@ -106,7 +111,7 @@ class Annealer:
         return Bar(desc=label, total=sweeps, unit="sweep", delay=1, leave=False, disable=not self.progress)
 
     def gibbs(self, visible: States, sweeps: int) -> States:
-        for count in sweep_counts(sweeps, len(visible), self.weights.weight.numel()):
+        for count in sweep_counts(sweeps, len(visible), self.weights.weight.numel(), self.backend.device):
             visible = self.machine.gibbs(visible, count)
         return visible
 
@@ -163,7 +168,7 @@ class Annealer:
         log_weights = torch.zeros(len(visible), dtype=torch.float64, device="cpu")
         done = 0
         with self.bar(label, len(betas) - 1) as bar:
-            for count in sweep_counts(len(betas) - 1, len(visible), self.weights.weight.numel()):
+            for count in sweep_counts(len(betas) - 1, len(visible), self.weights.weight.numel(), self.backend.device):
                 visible, gains = self.machine.anneal(visible, betas[done : done + count + 1], base.fields, components)
                 log_weights += gains.cpu()
                 done += count

@@ -17,7 +17,7 @@ def check_probabilities(values: Tensor, name: str, slack: float = 0.0) -> None:
     """Refuse values outside [0, 1], with the remedy that their range suggests."""
     if values.numel() == 0:
         return
-    low, high = map(float, values.detach().aminmax())
+    low, high = map(float, torch.stack(values.detach().aminmax()).tolist())  # A GPU is waited for once.
     if not (math.isfinite(low) and math.isfinite(high)):
         check_reals(values, name)
     if low < -slack or high > 1 + slack:

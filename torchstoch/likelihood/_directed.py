@@ -8,7 +8,8 @@ from torch.nn.functional import logsigmoid
 
 from .._checks import check_choice, check_count
 from .._data.rows import Rows
-from .._kernels.belief_nets.interface import Backend
+from .._kernels.belief_nets.interface import Backend, widest_float
+from .._precision import precise, precise_device
 from .._progress import Bar
 from ..nn import SigmoidBeliefNet
 from ..nn._latents import annealing_path
@@ -44,7 +45,7 @@ def directed_log_likelihood(model: SigmoidBeliefNet, rows: Rows, request: Reques
     with Bar(
         desc="AIS", total=len(rows), unit="row", unit_scale=True, delay=1, leave=False, disable=not progress
     ) as bar:
-        pieces = torch.arange(len(rows)).split(max(1, _CHUNK_ENTRIES // (chains * max(model.sizes))))
+        pieces = torch.arange(len(rows), device="cpu").split(max(1, _CHUNK_ENTRIES // (chains * max(model.sizes))))
         log_weights = torch.cat([_anneal(model, rows, picks, backend, chains, steps, bar) for picks in pieces])
     values, variances = log_mean_exp(log_weights)
     stderr = float(variances.mean() / len(rows)) ** 0.5
@@ -59,15 +60,15 @@ def _anneal(
     known = None if rows.known is None else backend.repeat(backend.draw(rows.known_units(picks)), chains)
     latents = model._latents(backend)
     hidden = model._from_prior(backend, latents, len(visible))
-    log_weights = torch.zeros(len(visible), dtype=torch.float64, device=backend.device)
+    log_weights = torch.zeros(len(visible), dtype=widest_float(backend.device), device=backend.device)
     for beta, after in pairwise(annealing_path(steps)):
         log_weights += (after - beta) * latents.sweep(hidden, model.top_bias[None], visible, known, beta)
         bar.update(len(picks) / steps)
-    return log_weights.view(len(picks), chains)
+    return precise(log_weights).view(len(picks), chains)
 
 
 def _enumerate(model: SigmoidBeliefNet, rows: Rows) -> Tensor:
-    device = model.top_bias.device
+    device = precise_device(model.top_bias.device)
 
     def every_state(units: int) -> Tensor:
         return (torch.arange(2**units, device=device)[:, None] >> torch.arange(units, device=device) & 1).double()
@@ -75,13 +76,13 @@ def _enumerate(model: SigmoidBeliefNet, rows: Rows) -> Tensor:
     def log_marginals(values: Tensor, logits: Tensor, log_priors: Tensor) -> Tensor:
         return (values @ logits.T + logsigmoid(-logits).sum(1) + log_priors).logsumexp(1)
 
-    logits = model.top_bias.double()[None]
+    logits = precise(model.top_bias)[None]
     log_priors = torch.zeros(1, device=device)
     for layer in reversed(model._layers()):
         states = every_state(layer.in_features)
         log_priors = log_marginals(states, logits, log_priors)
-        logits = torch.addmm(layer.bias.double(), states, layer.weight.double().T)
-    pieces = torch.arange(len(rows)).split(max(1, _CHUNK_ENTRIES // max(logits.shape)))
+        logits = torch.addmm(precise(layer.bias), states, precise(layer.weight).T)
+    pieces = torch.arange(len(rows), device="cpu").split(max(1, _CHUNK_ENTRIES // max(logits.shape)))
 
     def log_likelihoods(picks: Tensor) -> Tensor:
         values = rows.take(picks).to(logits)

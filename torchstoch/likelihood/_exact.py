@@ -2,6 +2,7 @@
 
 import torch
 
+from .._precision import precise
 from .._progress import Bar
 from .._units import BINARY
 from ..nn import RBM
@@ -19,10 +20,10 @@ def summed_units(rbm: RBM) -> int:
 
 def exact_log_partition(rbm: RBM, progress: bool) -> float:
     """Sum over every state of the smaller binary layer, in float64."""
-    weight = rbm.weight.detach().double()
-    listed_bias = rbm.hidden_bias.detach().double()
-    summed_bias = rbm.visible_bias.detach().double()
-    summed = rbm._units
+    weight = precise(rbm.weight.detach())
+    listed_bias = precise(rbm.hidden_bias.detach())
+    summed_bias = precise(rbm.visible_bias.detach())
+    summed = rbm._units.frozen(precise)
     units = summed_units(rbm)
     if units < rbm.n_hidden:
         weight = weight.T

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from .._data.rows import Rows
-from .._kernels.belief_nets.interface import Backend, States
+from .._kernels.belief_nets.interface import Backend, States, row_sums
 from .._units import BINARY, softplus
 from ..nn import RBM
 from ..nn._stack import DirectedPair, Samplers
@@ -37,7 +37,7 @@ def annealed_log_weights(rbm: RBM, rows: Rows, picks: Tensor, backend: Backend, 
         means = units.expected_statistic(base).masked_fill(known, 0)
     first_fields = given_fields + linear(means, weight)
     own_terms = (given * visible_bias + units.log_base(activities)).where(known, units.log_normalizer(base))
-    log_weights = own_terms.double().sum(1) + softplus(first_fields).double().sum(1)
+    log_weights = row_sums(own_terms) + row_sums(softplus(first_fields))
 
     assert rows.known is not None
     steps = min(_MOST_STEPS, _LEAST_STEPS + 2 * int((~rows.known.take(picks)).sum(1).max()))
@@ -66,4 +66,4 @@ def first_latents(
     weight, bias = map(backend.cast, (pair.generative.weight, pair.generative.bias))
     fields = linear(backend.to_tensor(latents, weight.shape[1]), weight, bias)
     terms = pair.units.frozen(backend.cast).log_prob(fields, backend.to_tensor(filled, rows.width))
-    return latents, terms.where(known.to(backend.device), 0).double().sum(1) - up.log_prob(filled, latents)
+    return latents, row_sums(terms.where(known.to(backend.device), 0)) - up.log_prob(filled, latents)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from .._data.rows import Rows
+from .._kernels.belief_nets.interface import widest_float
 from .._modes.annealing import Annealer, Base
+from .._precision import precise
 from .._progress import Bar
 from .._seeds import derive_seed
 from ..nn import DBN, RBM
@@ -16,6 +18,7 @@ from ._partition import forward_estimate, stack_log_partition
 from ._request import Request
 
 _CHUNK_ENTRIES = 2**23
+_CUDA_CHUNK_ENTRIES = 2**26  # With smaller ones, a GPU would wait for the host.
 
 
 def stack_log_likelihood(model: RBM | DBN, rows: Rows, request: Request) -> Estimate:
@@ -56,7 +59,7 @@ def _unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> t
 
     def log_weights(picks: Tensor, repeats: int) -> Tensor:
         states = backend.repeat(rows.draw(backend, picks), repeats)
-        result = torch.zeros(len(states), dtype=torch.float64, device=backend.device)
+        result = torch.zeros(len(states), dtype=widest_float(backend.device), device=backend.device)
         if has_gaps and layers:
             states, result = _gaps.first_latents(
                 stack.directed[0], layers[0], rows, picks.repeat_interleave(repeats), backend
@@ -77,12 +80,13 @@ def _unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> t
         return result
 
     results = []
-    capacity = max(_gaps.CHAINS, _CHUNK_ENTRIES // (8 if has_gaps else 1) // max(model._widths()))
+    entries = _CUDA_CHUNK_ENTRIES if backend.device.type == "cuda" else _CHUNK_ENTRIES
+    capacity = max(_gaps.CHAINS, entries // (8 if has_gaps else 1) // max(model._widths()))
     is_quiet = not request.progress
     with Bar(desc="likelihood", total=len(rows), unit="row", delay=1, leave=False, disable=is_quiet) as bar:
-        for picks in torch.arange(len(rows)).split(max(1, capacity // samples)):
+        for picks in torch.arange(len(rows), device="cpu").split(max(1, capacity // samples)):
             pieces = [log_weights(picks, min(capacity, samples - done)) for done in range(0, samples, capacity)]
-            weights = torch.cat(pieces, 1)
+            weights = precise(torch.cat(pieces, 1))
             tight, variance = log_mean_exp(weights) if samples > 1 else (weights[:, 0], torch.zeros_like(weights[:, 0]))
             results.append(torch.stack([tight, weights.mean(1), variance]))
             bar.update(len(picks))

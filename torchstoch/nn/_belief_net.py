@@ -55,6 +55,7 @@ class BeliefNet(nn.Module, ABC):
     _kind: ClassVar[str]
     _plan: ClassVar[str]
     _estimator: ClassVar[str]
+    _infers: ClassVar[bool] = False  # Whether the model needs `Backend.inference`.
     _kinds: ClassVar[dict[str, type["BeliefNet"]]] = {}
     schema: Schema | None = None
     classes = 0  # The labels that the top of the model has units for.
@@ -125,7 +126,7 @@ class BeliefNet(nn.Module, ABC):
 
     def _backend(self, name: str, generator: torch.Generator | None = None) -> Backend:
         self._check()
-        return select_backend(name, self._like, generator, self._units)
+        return select_backend(name, self._like, generator, self._units, self._infers)
 
     def _as_visible(self, values: Any, name: str = "visible", may_stall: bool = False) -> Tensor:
         if self.schema is not None and is_frame(values):

@@ -113,7 +113,7 @@ class ContrastiveDivergence(nn.Module):
         weights = rbm._stack().top_weights
         if self._suits_kernels(weights):
             backend = rbm._backend(self.backend, self.generator)
-            if backend.is_fused:
+            if backend.is_fused and next(rbm._units.parameters(), None) is None:
                 return self._compiled_loss(backend, weights, batch)
         return self._plain_loss(batch)
 

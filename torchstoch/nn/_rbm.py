@@ -242,8 +242,8 @@ class RBM(BeliefNet):
             steps: Each sweep draws the hidden units and then the visible ones.
             mask: True for the units that stay as they start, for each row or one for all.
             generator: A private RNG; by default PyTorch's global one.
-            backend: "auto" is "numba" for a float32 model on a CPU with no Gaussian units, and otherwise "torch".
-                "triton" is the tuned path for CUDA, which has yet to run on a GPU.
+            backend: "auto" is "numba" for a float32 model on a CPU with no Gaussian units. On CUDA it is the fastest
+                of "graphs" and "triton" that has passed `torchstoch check-gpu`. Otherwise it is "torch".
         """
         steps = check_count("steps", steps, 0)
         visible = self._as_visible(visible)

@@ -57,6 +57,7 @@ class SigmoidBeliefNet(BeliefNet):
     _kind = "SigmoidBeliefNet"
     _plan = "Gibbs sampling"
     _estimator = "directed"
+    _infers = True
     top_bias_sd: Tensor
 
     def __init__(

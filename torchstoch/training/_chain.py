@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._kernels.belief_nets.interface import Backend, States
+from .._kernels.belief_nets.interface import Backend, States, row_sums
+from .._precision import precise, precise_device
 from ..nn._latents import Latents, annealing_path
 from ._posterior import LayerDraw, draw_top_bias
 
@@ -47,12 +48,12 @@ class Chain:
         layers = zip(self.weights, latents.inferences, self.hidden, [self.visible, *self.hidden], strict=False)
         counts = []
         for weights, inference, inputs, outputs in layers:
-            counts.append(backend.to_tensor(inputs, len(weights.unit_scales)).sum(0, dtype=torch.float64))
+            counts.append(precise(row_sums(backend.to_tensor(inputs, len(weights.unit_scales)).T)))
             backend.processes.add(*(moments := inference.moments(inputs, outputs)), counts[-1])
-            weights.redraw(*moments, generator)
+            weights.redraw(*(each.to(weights.values.device) for each in moments), generator)
             if shrink:
                 weights.redraw_prior(generator)
-        totals = torch.stack([log_probs.sum(), torch.full_like(log_probs[0], len(log_probs))])
+        totals = precise(torch.stack([log_probs.sum(), torch.full_like(log_probs[0], len(log_probs))]))
         backend.processes.add(totals)
         self.top_bias = draw_top_bias(counts[-1], totals[1], generator)
         return totals[0] / totals[1], [count / totals[1] for count in counts]
@@ -67,7 +68,7 @@ class Chain:
     @classmethod
     def restore(cls, backend: Backend, state: dict[str, Any]) -> "Chain":
         weights, top_bias = tree_map_only(
-            Tensor, lambda each: each.to(backend.device), (state["weights"], state["top_bias"])
+            Tensor, lambda each: each.to(precise_device(backend.device)), (state["weights"], state["top_bias"])
         )
         own = zip(state["states"][backend.processes.rank], state["sizes"], strict=True)
         visible, *hidden = (_unpacked(backend, each, size) for each, size in own)

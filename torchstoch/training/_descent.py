@@ -59,7 +59,7 @@ class Descent(Run):
                 epoch, record_step = blocks.next_record(done)
                 self.backend.reseed(derive_seed(seed, "block", done))
                 with self._optimizer_rng(name, done):
-                    self._run_block(order.batches(block))
+                    self.trainer.run_block(self.rows, order.batches(block))
                 done = block.stop
                 bar.update(len(block))
                 if self._is_renewal_due(block, blocks.steps):
@@ -156,12 +156,6 @@ class Descent(Run):
         weight_decay = trials.choose(self.progress)
         self._say(f"chose weight_decay={weight_decay:.2g} on held-out rows; pass it to skip the trials")
         return replace(self.settings, weight_decay=weight_decay)
-
-    def _run_block(self, batches: tuple[torch.Tensor, ...]) -> None:
-        stage = self.trainer.stage
-        for picks in batches:
-            self.trainer.step(stage.read(self.rows, picks, advances=True), stage.labels(self.rows, picks))
-        self.trainer.end_block()
 
     def _optimizer_rng(self, *labels: str | int) -> Any:
         """A user's optimizer may draw from the global generators, and must do so alike in each process and try."""

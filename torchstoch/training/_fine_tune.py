@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 from .._checks import check_count, check_number, memory_advice
 from .._data.rows import Rows, as_labels, as_table, check_row_order
+from .._kernels.belief_nets.interface import widest_float
 from .._progress import Bar
 from .._seeds import derive_seed, private_rng, resolve_seed
 from ._batches import BatchOrder
@@ -86,7 +87,7 @@ def fine_tune(
     with private_rng(seed, like.device), torch.enable_grad():
         for epoch in (bar := Bar(range(1, epochs + 1), "fine-tuning", unit="epoch", disable=not progress)):
             block = range((epoch - 1) * epoch_steps, epoch * epoch_steps)
-            total = like.new_zeros((), dtype=torch.float64)
+            total = like.new_zeros((), dtype=widest_float(like.device))
             classifier.train()
             for step, picks in zip(block, order.batches(block), strict=True):
                 optimizer.param_groups[0]["lr"] = lr * min(1.0, (step + 1) / (_WARM_UP * steps)) * (1 - step / steps)
@@ -142,4 +143,4 @@ def _error(classifier: nn.Module, rows: Rows) -> float:
     assert rows.labels is not None
     like = next(classifier.parameters())
     guesses = torch.cat([classifier(rows.take(picks).to(like)).argmax(1) for picks in rows.chunks(len(rows))])
-    return float(guesses.to(rows.table.device).ne(rows.labels).double().mean())
+    return int(guesses.to(rows.table.device).ne(rows.labels).sum()) / len(rows)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_count, device_memory
+from .._precision import precise_device
 from .._progress import Bar
 from .._seeds import derive_generator, derive_seed
 from ..nn import SigmoidBeliefNet
@@ -91,12 +92,12 @@ class Gibbs(Run):
                 sums = []
             else:
                 self.chain = Chain.restore(backend, saved["state"])
-                sums = [each.to(backend.device) for each in saved["state"]["sums"]]
+                sums = [each.to(precise_device(backend.device)) for each in saved["state"]["sums"]]
             if saved is None and self.checkpoint is not None:  # A path that cannot be written fails now.
                 self._save(name, done, self.chain.state_dict() | {"sums": sums})
             for sweep in range(done + 1, sweeps + 1):
                 backend.reseed(derive_seed(seed, sweep, backend.processes.rank))
-                generator = torch.Generator(backend.device).manual_seed(derive_seed(seed, sweep))
+                generator = torch.Generator(precise_device(backend.device)).manual_seed(derive_seed(seed, sweep))
                 log_prob, rates = self.chain.sweep(generator, layer is None or sweep > self.settings.unshrunk_sweeps)
                 kept = max(sweep - sweeps // 2, 1)  # During the burn-in, the latest draw stands alone.
                 sums = self._with_draw(sums if kept > 1 else [], rates)
@@ -127,7 +128,7 @@ class Gibbs(Run):
         if layer is None:
             visible = backend.join([rows.draw(backend, picks) for picks in rows.chunks(rows.count)])
         else:
-            picks = rows.spread(rows.count)[torch.randperm(rows.count, generator=derive_generator(seed))]
+            picks = rows.spread(rows.count)[torch.randperm(rows.count, generator=derive_generator(seed), device="cpu")]
             picks = picks[: processes.portion(self.settings.layer_rows)]
             visible = self.chain.hidden[0] if layer else rows.draw(backend, picks)
             layers = layers[layer : layer + 1]
@@ -158,7 +159,7 @@ class Gibbs(Run):
                 (mean[:, :-1], mean[:, -1], sd[:, :-1], sd[:, -1], rate),
                 strict=True,
             ):
-                target.copy_(values)
+                target.copy_(values.to(target.dtype))
         if layers[-1] is self.model.generative[-1]:
             self.model.top_bias.copy_(means[-1])
             self.model.top_bias_sd.copy_(sds[-1])

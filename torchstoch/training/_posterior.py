@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._precision import precise
+
 BIAS_SD = 3.0
 # Where fields are large, γ holds a weight near where it was. Stepping to the far side of the conditional (Adler 1981)
 # leaves the posterior as it is, and nearly doubles the pace.
@@ -35,7 +37,7 @@ class LayerDraw:
 
     @classmethod
     def at(cls, weight: Tensor, bias: Tensor) -> "LayerDraw":
-        values = torch.cat([weight, bias[:, None]], 1).detach().double()
+        values = precise(torch.cat([weight, bias[:, None]], 1).detach())
         return cls(values, torch.ones_like(values[:, :-1]), torch.ones_like(values[0, :-1]), values.new_ones(()))
 
     @property

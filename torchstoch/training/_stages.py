@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._data.rows import Rows
-from .._kernels.belief_nets.interface import Backend, Contrast, LayerLearner, Learner, Negatives, States
+from .._kernels.belief_nets.interface import Backend, Contrast, LayerLearner, Learner, Negatives, States, widest_float
 from .._modes.clusters import LEAST_ROWS, Clustering, find_clusters, pick_rows
 from .._modes.jumps import Jumps
 from .._modes.mixture import Mixture
@@ -269,7 +269,8 @@ class LayerStage(Stage):
                 lifted = self.lift(rows.draw(backend, picks), self.labels(rows, picks))
                 yield Piece(backend.to_tensor(lifted, self.weights[0].weight.shape[1]))
             else:
-                activities = rows.activities(picks).to(backend.device, backend.dtype if holds_bits else torch.float64)
+                dtype = backend.dtype if holds_bits else widest_float(backend.device)
+                activities = rows.activities(picks).to(dtype).to(backend.device)
                 yield Piece(activities, None if rows.known is None else rows.known_units(picks).to(backend.device))
 
     def lift(self, data: States, labels: Tensor | None = None) -> States:

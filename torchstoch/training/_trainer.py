@@ -1,6 +1,6 @@
 """One step of a stage: sampling, the gradient and the update. `PCD` and `fit` both take their steps here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,12 +10,13 @@ from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
 from .._data.rows import Rows
-from .._kernels.belief_nets.interface import Offsets, States, Step
+from .._kernels.belief_nets.interface import Offsets, States, Step, UnitParameter
 from .._modes.clusters import Clustering
 from .._modes.jumps import Jumps
 from .._units import Weights
 from ..optim import CenteredAdam, PolyakAveraging
 from ._optimizers import best_weights, centered_rule, check_optimizer, start_training
+from ._replay import Moves, ReplayedSteps
 from ._schedule import Schedule
 from ._stages import Comparison, Stage
 
@@ -40,6 +41,8 @@ class Trainer:
         self.steps = 0
         self.offsets = [Offsets(*map(self._zeros, weights.weight.shape[::-1])) for weights in stage.weights]
         self._squares: list[Weights] = []
+        self._bound: list[Tensor] = []
+        self._replayed: ReplayedSteps | None = None
         self._seen: list[tuple[int, int]] = []
 
     def _zeros(self, size: int) -> Tensor:
@@ -68,7 +71,7 @@ class Trainer:
     def _build(self) -> None:
         start_training(self.optimizer)
         self.stage.build_learners()
-        self._squares = []
+        self._bound = []
         self._seen = self._versions()
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,15 +122,17 @@ class Trainer:
 
     def sample(self, data: States, labels: Tensor | None = None) -> list[Comparison]:
         """Advance the chains, and draw all that the gradient needs."""
-        self._jump_if_due(data, labels)
-        return list(self.stage.comparisons(data, self.schedule.sweeps_at(self.steps), labels))
+        return list(self._comparisons(data, self._next_moves(), labels))
 
-    def _jump_if_due(self, data: States, labels: Tensor | None) -> None:
+    def _next_moves(self) -> Moves:
         clustering = self.stage.clustering
-        if clustering is not None and (
-            clustering.has_gaps or (self.steps + 1) % self.schedule.constants.jump_steps == 0
-        ):
+        is_due = (self.steps + 1) % self.schedule.constants.jump_steps == 0
+        return Moves(self.schedule.sweeps_at(self.steps), clustering is not None and (clustering.has_gaps or is_due))
+
+    def _comparisons(self, data: States, moves: Moves, labels: Tensor | None) -> Iterator[Comparison]:
+        if moves.has_jump:
             self.stage.jump(data, labels)
+        return self.stage.comparisons(data, moves.sweeps, labels)
 
     def backward(self, comparisons: list[Comparison]) -> None:
         """Add the gradient to each parameter's `.grad`."""
@@ -185,7 +190,6 @@ class Trainer:
             self.backward(self.sample(data, labels))
             self.update()
             return
-        self._jump_if_due(data, labels)
         self._set_lr()
         if self._is_default:
             self._fused_step(data, labels)
@@ -193,43 +197,80 @@ class Trainer:
             self.optimizer.step(lambda: self._fused_step(data, labels))
         self._count_step()
 
+    def run_block(self, rows: Rows, batches: Sequence[Tensor]) -> None:
+        """Take a step on each batch of indices into `rows`, and end the block. Graphs replay it where they can."""
+        stage = self.stage
+        self.catch_up()
+        is_resident = rows.known is None and rows.table.device == self.backend.device
+        if is_resident and self._is_default and self._can_fuse() and self.backend.replayer() is not None:
+            moves = []
+            steps = []
+            for _ in batches:
+                self._set_lr()
+                moves.append(self._next_moves())
+                steps.append(self._next_step())
+                self.steps += 1
+            assert self._replayed is not None
+            self._replayed.block(rows, batches, moves, steps)
+            increment_version(self.parameters)
+            self._seen = self._versions()
+        else:
+            for picks in batches:
+                self.step(stage.read(rows, picks, advances=True), stage.labels(rows, picks))
+        self.end_block()
+
     def _can_fuse(self) -> bool:
         rule = self._rule
         if not (self.backend.is_fused and type(rule) is CenteredAdam and len(rule.param_groups) == 1):
             return False
-        has_only_weights = next(self.stage.units.parameters(), None) is None
-        return has_only_weights and all(each.requires_grad and each.is_contiguous() for each in self.parameters)
+        if not (self.backend.fuses_units or next(self.stage.units.parameters(), None) is None):
+            return False
+        dtype = self.backend.dtype
+        return all(each.requires_grad and each.is_contiguous() and each.dtype == dtype for each in self.parameters)
 
     def _fused_step(self, data: States, labels: Tensor | None) -> Any:
+        step = self._next_step()
+        descend = self._descend if self._replayed is None else self._replayed.one
+        descend(data, self._next_moves(), step, labels)
+        increment_version(self.parameters)
+
+    def _next_step(self) -> Step:
+        """Count a step of the rule, and return its settings."""
         rule = self._rule
         assert rule is not None
         group = rule.param_groups[0]
         square_weights = [rule._count_step(parameter, group) for parameter in self.parameters]
         squares = [rule.state[parameter]["square"] for parameter in self.parameters]
-        known = [square for layer in self._squares for square in layer if square is not None]
-        if len(known) != len(squares) or any(old is not new for old, new in zip(known, squares, strict=True)):
+        if [*map(id, squares)] != [*map(id, self._bound)]:
             self._bind(squares)
-        step = Step(
+        return Step(
             lr=float(group["lr"]),
             square_weight=square_weights[0],
             offset_weight=self._offset_weight(),
             weight_decay=self.weight_decay + group["weight_decay"],
             eps=group["eps"],
         )
-        self._replay(data, self.schedule.sweeps_at(self.steps), step, *([] if labels is None else [labels]))
-        increment_version(self.parameters)
 
     def _bind(self, squares: list[Tensor]) -> None:
         """Group the rule's state by learner. A back end may record its step for just these tensors."""
+        stage = self.stage
+        self._bound = squares
         remaining = iter(squares)
         self._squares = [
-            Weights(*(next(remaining) for tensor in weights if tensor is not None)) for weights in self.stage.weights
+            Weights(*(next(remaining) for tensor in weights if tensor is not None)) for weights in stage.weights
         ]
-        self._replay = self.backend.replayed(self._descend)
+        own = {
+            name: UnitParameter(value, next(remaining), stage.lower_limits.get(name))
+            for name, value in stage.units.named_parameters()
+        }
+        if own:
+            stage.rbm.follow_units(own)
+        replayer = self.backend.replayer()
+        self._replayed = None if replayer is None else ReplayedSteps(stage, self._descend, replayer)
 
-    def _descend(self, data: States, sweeps: int, step: Step, labels: Tensor | None = None) -> None:
+    def _descend(self, data: States, moves: Moves, step: Step | Tensor, labels: Tensor | None) -> None:
         stage = self.stage
-        for comparison in stage.comparisons(data, sweeps, labels):
+        for comparison in self._comparisons(data, moves, labels):
             index = comparison.learner
             stage.learners[index].descend(stage.contrast(comparison), self._squares[index], self.offsets[index], step)
 

@@ -1,31 +1,46 @@
 """The hot loops of belief nets, once for each kind of hardware."""
 
+from functools import cache
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 from ..._checks import check_choice
+from ..._processes import is_shared
 from ..._units import BINARY, Units
-from . import cpu, cuda
+from ..._warn import warn
+from . import cpu, cuda, verdicts
+from .graphs.backend import GraphBackend
 from .interface import Backend
 from .plain.backend import PlainBackend
 
-_KINDS = {"numba": cpu.KINDS, "triton": cuda.KINDS}  # The plain back end takes every kind.
+_KINDS = {"numba": cpu.KINDS, "triton": cuda.KINDS}  # The others take every kind.
 
 
 def select_backend(
-    name: str, like: Tensor, generator: torch.Generator | None = None, visible: Units = BINARY
+    name: str, like: Tensor, generator: torch.Generator | None = None, visible: Units = BINARY, infers: bool = False
 ) -> Backend:
-    """Return the back end called `name` for a model with the parameter `like`. "auto" is the fastest proven one."""
-    check_choice("backend", name, ("auto", "numba", "torch", "triton"))
+    """Return the back end called `name` for a model with the parameter `like`. "auto" is the fastest proven one.
+
+    `infers` says that the model needs `Backend.inference`, which gains nothing from graphs and has no Triton kernels.
+    """
+    check_choice("backend", name, ("auto", "numba", "torch", "graphs", "triton"))
     _check_generator(generator, like)
     dtype = torch.promote_types(like.dtype, torch.float32)
     suits_numba = like.device.type == "cpu" and dtype == torch.float32
-    if name == "auto":
+    if name in ("graphs", "triton") and like.is_cuda:
+        _warn_if_failed(name, like.device)
+    if name == "auto" and like.is_cuda and not infers:
+        name = _fastest_proven(like.device, dtype, visible)
+    elif name == "auto":
         name = "numba" if suits_numba and _supports("numba", visible) else "torch"
     if name == "torch":
         return PlainBackend(like.device, dtype, generator)
+    if name == "graphs":
+        if not like.is_cuda:
+            raise ValueError(f"backend='graphs' needs a model on a CUDA GPU, not on {like.device}; use backend='auto'")
+        return GraphBackend(like.device, dtype, generator)
     if not _supports(name, visible):
         kinds = " or ".join(each.kind for each in _KINDS[name] if each.kind != "mixed")
         raise ValueError(
@@ -41,6 +56,32 @@ def select_backend(
     from .cpu.backend import NumbaBackend  # Importing Numba takes a third of a second.
 
     return NumbaBackend(generator)
+
+
+def _fastest_proven(device: torch.device, dtype: torch.dtype, visible: Units) -> str:
+    # The check proves nothing of many processes, which must also choose alike. Nor can a tracer follow it, and
+    # a tracer's tensors may be on a GPU that is not there.
+    if torch.compiler.is_compiling() or is_shared() or not torch.cuda.is_available():
+        return "torch"
+    found = verdicts.recorded(device)
+    if not found:
+        _advise_check()
+    suits_triton = dtype == torch.float32 and _supports("triton", visible)
+    return next((name for name in verdicts.fastest_first(found) if name != "triton" or suits_triton), "torch")
+
+
+def _warn_if_failed(name: str, device: torch.device) -> None:
+    verdict = verdicts.recorded(device).get(name)
+    if verdict is not None and verdict.outcome == verdicts.FAILED:
+        warn(f"backend={name!r} failed `torchstoch check-gpu` on this card ({verdict.reason}); use backend='auto'")
+
+
+@cache
+def _advise_check() -> None:
+    warn(
+        "the plain path is in use, as no faster one has been proven on this GPU with these versions; "
+        "run `torchstoch check-gpu` once, or pass backend='torch'"
+    )
 
 
 def _supports(name: str, visible: Units) -> bool:
@@ -69,4 +110,9 @@ def _triton_backend(like: Tensor, dtype: torch.dtype, generator: torch.Generator
             f"backend='triton' needs a float32 model on a CUDA GPU, got {like.dtype} on {like.device}; "
             "use backend='auto'"
         )
-    return TritonBackend(like.device, generator)
+    if like.is_cuda and (capability := torch.cuda.get_device_capability(like.device)) < cuda.LEAST_CAPABILITY:
+        raise ValueError(
+            f"backend='triton' needs a GPU of sm_80 or later, and this one is sm_{capability[0]}{capability[1]}; "
+            "use backend='graphs'"
+        )
+    return TritonBackend(like.device, generator, verdicts.tuning_for(like.device))

@@ -1,14 +1,15 @@
 """What a back end provides. Training, sampling and likelihoods are written once, against these classes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._precision import has_float64
 from ..._processes import ProcessGroup
 from ..._units import BINARY, Units, Weights
+from .replay import Replayer
 
 _UNIFORM_BITS = 23  # As many as float32 can add without rounding.
 
@@ -17,9 +18,6 @@ States = Any
 
 Contrast = Any
 """What a learner has gathered from a batch, in its back end's own format. It is valid until the next one is made."""
-
-Learn = Callable[..., None]
-"""One step of training, from a batch, a number of sweeps, a `Step`, and perhaps the batch's labels."""
 
 
 class Step(NamedTuple):
@@ -38,6 +36,14 @@ class Step(NamedTuple):
     offset_weight: float
     weight_decay: float
     eps: float
+
+
+class UnitParameter(NamedTuple):
+    """A parameter of an RBM's visible units, with its mean square and any value below which it may not fall."""
+
+    value: Tensor
+    square: Tensor
+    lower_limit: Tensor | None
 
 
 class Offsets(NamedTuple):
@@ -149,10 +155,11 @@ class Learner(ABC):
     def gradient(self, contrast: Contrast, weight_decay: float = 0.0) -> Gradient:
         """Return the gradient, in new tensors, with that of an L2 penalty on the weights."""
 
-    def descend(self, contrast: Contrast, squares: Weights, offsets: Offsets, step: Step) -> None:
+    def descend(self, contrast: Contrast, squares: Weights, offsets: Offsets, step: Any) -> None:
         """Move the offsets and take a step of `optim.CenteredAdam`, with no gradient in memory.
 
-        The weights, `squares` and `offsets` change in place. Only a back end that `is_fused` has this.
+        The weights, `squares` and `offsets` change in place. Only a back end that `is_fused` has this. `step` is a
+        `Step`, or for a back end with a `replayer` also a tensor of its numbers, on the device.
         """
         raise NotImplementedError
 
@@ -180,6 +187,10 @@ class MachineLearner(Learner):
 
     machine: Machine
 
+    def follow_units(self, parameters: dict[str, UnitParameter]) -> None:
+        """Let `descend` step these too. Only a back end that `fuses_units` has this."""
+        raise NotImplementedError
+
     @abstractmethod
     def advance(self, hidden: States, sweeps: int) -> Negatives:
         """Run the chains for at least one sweep from `hidden`, which may be overwritten."""
@@ -194,17 +205,19 @@ class Backend(ABC):
 
     Attributes:
         is_fused: Whether its learners have `descend`.
+        fuses_units: Whether `descend` can also step the parameters of the visible units.
         processes: Those over which its learners average their gradients.
     """
 
     is_fused: ClassVar[bool] = False
+    fuses_units: ClassVar[bool] = False
     device: torch.device
     dtype: torch.dtype
     processes = ProcessGroup()
 
-    def replayed(self, learn: Learn) -> Learn:
-        """Return `learn` in the form that is fastest to call many times. It must use only this back end's objects."""
-        return learn
+    def replayer(self) -> Replayer | None:
+        """Return a new replayer for work on this back end's objects, if it can be captured as CUDA graphs."""
+        return None
 
     def cast(self, tensor: Tensor) -> Tensor:
         """Return `tensor`, without its graph, on the device and in the dtype that the back end computes in."""
@@ -299,6 +312,15 @@ class Backend(ABC):
 
     @abstractmethod
     def _machine_learner(self, weights: Weights, visible: Units, rounds: bool) -> MachineLearner: ...
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """Return the dtype of sums that stay on `device`. Where this module says float64, Apple's GPUs give float32."""
+    return torch.float64 if has_float64(device) else torch.float32
+
+
+def row_sums(terms: Tensor) -> Tensor:
+    return terms.sum(-1, dtype=widest_float(terms.device))
 
 
 def check_weights(weights: Weights) -> Weights:

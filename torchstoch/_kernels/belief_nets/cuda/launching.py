@@ -1,55 +1,71 @@
-"""Tile sizes, kernel launches, the RNG, and the replay of launches as CUDA graphs."""
+"""Tile sizes, kernel launches and the RNG."""
 
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from . import sampling
+from . import Tuning, sampling
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _MULTIPROCESSORS = 128  # About those of an A100 or an H100.
 
+# A program that owns its chains for a block of sweeps takes the fewest rows that a tensor core does.
+_LOOPED_TILE = {"ROWS": 16, "COLUMNS": 128, "DEPTH": 64, "num_warps": 8}
 
-def tiling(height: int, width: int) -> dict[str, int]:
-    """The largest tiles of a product of this shape that still give each multiprocessor one."""
-    if INTERPRETED:  # There each program costs the same, whatever its size.
-        return {"ROWS": min(max(triton.next_power_of_2(height) // 2, 16), 2**14), "COLUMNS": 32, "DEPTH": 32}
-    for rows, columns, warps in ((128, 128, 8), (64, 64, 4), (32, 32, 4)):
-        if triton.cdiv(height, rows) * triton.cdiv(width, columns) >= _MULTIPROCESSORS:
-            return {"ROWS": rows, "COLUMNS": columns, "DEPTH": 64 if rows < 128 else 32, "num_warps": warps}
-    return {"ROWS": 16, "COLUMNS": 32, "DEPTH": 128, "num_warps": 4}
+Tile = dict[str, int]
 
 
-def grid(height: int, width: int, tiles: dict[str, int]) -> tuple[int, int]:
-    return triton.cdiv(height, tiles["ROWS"]), triton.cdiv(width, tiles["COLUMNS"])
+def _interpreted_tile(height: int) -> Tile:
+    """In the interpreter each program costs the same, whatever its size."""
+    return {"ROWS": min(max(triton.next_power_of_2(height) // 2, 16), 2**14), "COLUMNS": 32, "DEPTH": 32}
 
 
-def on_device(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+def grid(height: int, width: int, tile: Tile) -> tuple[int, int]:
+    return triton.cdiv(height, tile["ROWS"]), triton.cdiv(width, tile["COLUMNS"])
+
+
+def flat_tile(height: int) -> Tile:
+    """Return the tile of a kernel that has no product."""
+    return {"ROWS": _interpreted_tile(height)["ROWS"] if INTERPRETED else 16, "COLUMNS": 32}
+
+
+def looped_tile(height: int) -> Tile:
+    return _interpreted_tile(height) if INTERPRETED else _LOOPED_TILE
 
 
 class Launcher:
     """Launches kernels on one device, and owns their RNG: a seed and a first tick, in device memory.
 
-    Each launch that draws takes the next tick as a constant. A graph ends by adding the ticks that it took to the
+    Each launch that draws takes the next ticks as a constant. A graph ends by adding the ticks that it took to the
     first tick, so its next replay draws what the same launches would have drawn without a graph.
     """
 
-    def __init__(self, device: torch.device, generator: torch.Generator | None) -> None:
+    captured_generator = None
+
+    def __init__(self, device: torch.device, generator: torch.Generator | None, tuning: Tuning) -> None:
         self.device = device
         self.generator = generator
+        self.tuning = tuning
         self.ticks = 0
         self.rng = torch.zeros(2, dtype=torch.int64, device=device)
         self.is_seeded = False
 
     def __call__(self, kernel: Any, programs: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if all(programs):
-            with on_device(self.device):
+            with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
                 kernel[programs](*arguments, **constants)
+
+    def tile(self, height: int, width: int) -> Tile:
+        """Return the tile for a product of this shape."""
+        if INTERPRETED:
+            return _interpreted_tile(height)
+        rows, columns, _, _ = large = self.tuning.large_tile
+        fills_the_card = triton.cdiv(height, rows) * triton.cdiv(width, columns) >= _MULTIPROCESSORS
+        sizes = large if fills_the_card else self.tuning.small_tile
+        return dict(zip(("ROWS", "COLUMNS", "DEPTH", "num_warps"), sizes, strict=True))
 
     def reseed(self, seed: int | None) -> None:
         """Start the RNG again, in place, at `seed` or at one from the generator."""
@@ -61,53 +77,16 @@ class Launcher:
         self.ticks = 0
         self.is_seeded = True
 
-    def take_tick(self) -> tuple[Tensor, int]:
+    def take_ticks(self, count: int = 1) -> tuple[Tensor, int]:
+        """Return the RNG, and the first of so many new ticks."""
         if not self.is_seeded:
             self.reseed(None)
-        self.ticks += 1
-        return self.rng, self.ticks - 1
+        self.ticks += count
+        return self.rng, self.ticks - count
 
-    def commit_ticks(self) -> None:
+    def commit(self) -> None:
+        if not self.is_seeded:  # A graph must not hold the seeding.
+            self.reseed(None)
         if self.ticks:
             self(sampling.advance, (1,), self.rng, self.ticks)
             self.ticks = 0
-
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """A function that repeats the launches of `work`, which are not run now."""
-        if self.device.type != "cuda":
-            return work
-        graph = torch.cuda.CUDAGraph()
-        # `torch.cuda.graph` would wait for the device and empty the allocator's cache.
-        with on_device(self.device), torch.cuda.stream(torch.cuda.Stream()):
-            graph.capture_begin(capture_error_mode="thread_local")  # A DataLoader's threads stay free to use CUDA.
-            try:
-                work()
-            finally:
-                graph.capture_end()
-        return graph.replay
-
-
-class Replayer:
-    """Runs work that only launches kernels, on the same tensors each time that it has the same key.
-
-    The first run with a key compiles the kernels, which a capture may not do. The second captures a graph.
-    """
-
-    def __init__(self, launch: Launcher) -> None:
-        self.launch = launch
-        self.key: Hashable = object()
-        self.graph: Callable[[], None] | None = None
-
-    def __call__(self, key: Hashable, work: Callable[[], None]) -> None:
-        def work_and_commit() -> None:
-            work()
-            self.launch.commit_ticks()
-
-        self.launch.commit_ticks()
-        if key != self.key:
-            self.key = key
-            self.graph = None
-            work_and_commit()
-        else:
-            self.graph = self.graph or self.launch.capture(work_and_commit)
-            self.graph()

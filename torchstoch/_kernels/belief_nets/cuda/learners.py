@@ -23,26 +23,12 @@ from ..interface import (
     check_weights,
 )
 from . import learning
-from .launching import INTERPRETED, Launcher, grid, tiling
-from .layers import STATES, TritonLayer, TritonMachine, check_states
+from .launching import INTERPRETED, Launcher, grid
+from .layers import STATES, Columns, TritonLayer, check_states, make_layer, padded
+from .machines import TritonMachine
 
 _STRIP = {"ROWS": 2**12 if INTERPRETED else 128, "COLUMNS": 32}
 _PATCH = {"ROWS": 32, "COLUMNS": 64}
-
-
-class DeviceStep:
-    """A `Step` in device memory."""
-
-    def __init__(self, launch: Launcher) -> None:
-        self.launch = launch
-        self.numbers = torch.empty(len(Step._fields), dtype=torch.float32, device=launch.device)
-
-    def write(self, step: "Step | DeviceStep") -> Tensor:
-        """Return the numbers of `step`, which stay where they are if they are on the device already."""
-        if isinstance(step, DeviceStep):
-            return step.numbers
-        self.launch(learning.write_step, (1,), self.numbers, *map(float, step))
-        return self.numbers
 
 
 class _Phase(NamedTuple):
@@ -65,9 +51,8 @@ class _Learner(Learner):
         self.launch = launch
         self.processes = processes
         self.weights = weights
-        self.step = DeviceStep(launch)
         self.shape = outputs, inputs = weights.weight.shape
-        self.rounded = torch.empty(self.shape, dtype=dtype, device=launch.device)
+        self.rounded = torch.zeros(outputs, padded(inputs), dtype=dtype, device=launch.device)
         # The kernels sample with a bias itself if they can, so that a fused step needs no copy.
         self.bias = self._ready(weights.bias)
         self.input_bias = None if weights.input_bias is None else self._ready(weights.input_bias)
@@ -87,7 +72,8 @@ class _Learner(Learner):
     def refresh(self, weights: Weights | None = None) -> None:
         if weights is not None:
             self.weights = check_weights(weights)
-        for copy, source in zip((self.rounded, self.bias, self.input_bias), self.weights, strict=True):
+        copies = (self.rounded[:, : self.shape[1]], self.bias, self.input_bias)
+        for copy, source in zip(copies, self.weights, strict=True):
             if copy is not None and source is not None and copy.data_ptr() != source.data_ptr():
                 copy.copy_(source.detach())
 
@@ -102,7 +88,7 @@ class _Learner(Learner):
         ]:
             arguments = (*tables, gradient, means, *counts, len(gradient))
             self.launch(learning.statistics, _strips(gradient), *arguments, **_STRIP)
-        tiles = tiling(outputs, inputs) | ({"DEPTH": _STRIP["ROWS"]} if INTERPRETED else {})
+        tiles = self.launch.tile(outputs, inputs) | ({"DEPTH": _STRIP["ROWS"]} if INTERPRETED else {})
         arguments = (*data, *model, sums.products, *counts, outputs, inputs)
         self.launch(learning.contrast, grid(outputs, inputs, tiles), *arguments, **tiles)
         self.processes.average(*sums)
@@ -114,11 +100,12 @@ class _Learner(Learner):
         means = Offsets(contrast.input_means.clone(), contrast.output_means.clone())
         return Gradient(Weights(weight, contrast.output_gradient.clone(), input_bias), {}, means)
 
-    def descend(self, contrast: _Sums, squares: Weights, offsets: Offsets, step: Step) -> None:
+    def descend(self, contrast: _Sums, squares: Weights, offsets: Offsets, step: Step | Tensor) -> None:
         check_in_place(self.weights, squares, offsets, self.rounded.device)
-        numbers = self.step.write(step)
+        if isinstance(step, Step):
+            step = torch.tensor(step, dtype=torch.float32, device="cpu").to(self.launch.device, non_blocking=True)
         for offset, means in zip(offsets, (contrast.input_means, contrast.output_means), strict=True):
-            self.launch(learning.move_offset, _strips(offset), offset, means, numbers, len(offset), _STRIP["COLUMNS"])
+            self.launch(learning.move_offset, _strips(offset), offset, means, step, len(offset), _STRIP["COLUMNS"])
         self.launch(
             learning.update_weights,
             grid(self.shape[0], self.shape[1], _PATCH),
@@ -132,7 +119,7 @@ class _Learner(Learner):
             rounded=self.rounded,
             input_shifts=self.input_shifts,
             output_shifts=self.output_shifts,
-            step=numbers,
+            step=step,
             n_units=self.shape[0],
             n_inputs=self.shape[1],
             **_PATCH,
@@ -142,7 +129,7 @@ class _Learner(Learner):
             (self.input_bias, squares.input_bias, contrast.input_gradient, self.input_shifts),
         ]:
             if bias is not None:
-                arguments = (bias, bias_squares, gradient, shifts, numbers, *shifts.shape)
+                arguments = (bias, bias_squares, gradient, shifts, step, *shifts.shape)
                 self.launch(learning.update_bias, _strips(bias), *arguments, **_STRIP)
 
 
@@ -153,9 +140,9 @@ def _strips(vector: Tensor) -> tuple[int]:
 class TritonLayerLearner(_Learner, LayerLearner):
     layer: TritonLayer
 
-    def __init__(self, launch: Launcher, processes: ProcessGroup, weights: Weights) -> None:
+    def __init__(self, launch: Launcher, processes: ProcessGroup, weights: Weights, columns: Columns | None) -> None:
         super().__init__(launch, processes, weights, STATES)
-        self.layer = TritonLayer(launch, self.rounded, self.bias)
+        self.layer = make_layer(launch, self.rounded, self.bias, self.shape[1], columns)
 
     def contrast(self, inputs: Tensor, targets: Tensor) -> _Sums:
         targets = check_states(targets, len(self.bias), len(inputs))
@@ -167,18 +154,20 @@ class TritonLayerLearner(_Learner, LayerLearner):
 class TritonMachineLearner(_Learner, MachineLearner):
     machine: TritonMachine
 
-    def __init__(self, launch: Launcher, processes: ProcessGroup, weights: Weights, rounds: bool) -> None:
+    def __init__(
+        self, launch: Launcher, processes: ProcessGroup, weights: Weights, columns: Columns | None, rounds: bool
+    ) -> None:
         super().__init__(launch, processes, weights, STATES if rounds else torch.float32)
         assert self.input_bias is not None
-        self.machine = TritonMachine(launch, self.rounded, self.bias, self.input_bias)
+        self.machine = TritonMachine(launch, self.rounded, self.bias, self.input_bias, columns)
 
     def advance(self, hidden: Tensor, sweeps: int) -> Negatives:
         hidden = check_states(hidden, len(self.bias))
         visible = self.machine.down.empty(len(hidden))
         probabilities = torch.empty_like(hidden)
-        for sweep in range(1, sweeps + 1):
-            self.machine.down.write(hidden, visible)
-            self.machine.up.write(visible, hidden, probabilities if sweep == sweeps else None)
+        self.machine.down.write(hidden, visible)
+        self.machine.sweep(visible, hidden, sweeps - 1)
+        self.machine.up.write(visible, hidden, probabilities)
         return Negatives(visible, hidden, probabilities)
 
     def contrast(self, data: Tensor, negatives: Negatives) -> _Sums:

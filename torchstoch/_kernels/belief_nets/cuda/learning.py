@@ -10,21 +10,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from .tiles import Block, Pointer, read, span, write
+from .tiles import Block, Pointer, padded, read, read_padded, span, write, write_padded
 
 _LR, _SQUARE_WEIGHT, _OFFSET_WEIGHT, _WEIGHT_DECAY, _EPS = map(tl.constexpr, range(5))
-
-
-@triton.jit
-def write_step(
-    step: Pointer, lr: float, square_weight: float, offset_weight: float, weight_decay: float, eps: float
-) -> None:
-    """A launch carries its arguments with it, whereas a copy from the host might wait for the device."""
-    tl.store(step + _LR, lr)
-    tl.store(step + _SQUARE_WEIGHT, square_weight)
-    tl.store(step + _OFFSET_WEIGHT, offset_weight)
-    tl.store(step + _WEIGHT_DECAY, weight_decay)
-    tl.store(step + _EPS, eps)
 
 
 @triton.jit
@@ -35,7 +23,7 @@ def _column_means(table: Pointer, units: Block, n_rows: int, n_units: int, ROWS:
     return tl.sum(total, 0) / n_rows
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["n_data", "n_model", "n_units"])
 def statistics(
     data: Pointer,
     model: Pointer,
@@ -49,13 +37,14 @@ def statistics(
 ) -> None:
     """Write one side's Δ to `gradient` and, unless `means` is None, its mean over the data to that."""
     units = span(0, COLUMNS)
-    data_mean = _column_means(data, units, n_data, n_units, ROWS)
-    tl.store(gradient + units, _column_means(model, units, n_model, n_units, ROWS) - data_mean, units < n_units)
+    data_mean = _column_means(data, units, n_data, padded(n_units), ROWS)
+    model_mean = _column_means(model, units, n_model, padded(n_units), ROWS)
+    tl.store(gradient + units, model_mean - data_mean, units < n_units)
     if means is not None:
         tl.store(means + units, data_mean, units < n_units)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["step", "n_units"])
 def move_offset(offset: Pointer, means: Pointer, step: Pointer, n_units: int, COLUMNS: tl.constexpr) -> None:
     units = span(0, COLUMNS)
     inside = units < n_units
@@ -77,12 +66,12 @@ def _add_products(
 ) -> Block:
     for start in range(0, n_rows, DEPTH):
         rows = start + tl.arange(0, DEPTH)
-        left = tl.trans(read(outputs, rows, units, n_rows, n_units))
-        total = tl.dot(left, read(inputs, rows, columns, n_rows, n_inputs), total)
+        left = tl.trans(read_padded(outputs, rows, units, n_rows, n_units))
+        total = tl.dot(left, read_padded(inputs, rows, columns, n_rows, n_inputs), total)
     return total
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["n_data", "n_model", "n_units"])
 def contrast(
     data_inputs: Pointer,
     data_outputs: Pointer,
@@ -116,7 +105,7 @@ def _normalised(gradient: Block, square: Block, step: Pointer) -> Any:
     return -tl.load(step + _LR) * gradient / tl.sqrt(tl.maximum(square, 1e-30)), square
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["step", "n_units"])
 def update_weights(
     products: Pointer,
     input_gradient: Pointer,
@@ -151,12 +140,12 @@ def update_weights(
     change, square = _normalised(gradient, read(squares, units, columns, n_units, n_inputs), step)
     write(squares, units, columns, n_units, n_inputs, square)
     write(weights, units, columns, n_units, n_inputs, weight + change)
-    write(rounded, units, columns, n_units, n_inputs, weight + change)
+    write_padded(rounded, units, columns, n_units, n_inputs, weight + change)
     tl.store(input_shifts + tl.program_id(0) * n_inputs + columns, tl.sum(change * output_center[:, None], 0), is_input)
     tl.store(output_shifts + tl.program_id(1) * n_units + units, tl.sum(change * input_center[None, :], 1), is_unit)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["step", "n_shifts", "n_units"])
 def update_bias(
     bias: Pointer,
     squares: Pointer,

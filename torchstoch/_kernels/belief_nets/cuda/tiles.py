@@ -1,7 +1,8 @@
 """What one Triton program does with its tile of a table: find it, read it, multiply it, and draw noise for it.
 
 States are float16 tables of zeros and ones, which tensor cores multiply exactly. float16 runs as fast there as
-bfloat16, and rounds a weight eight times less.
+bfloat16, and rounds a weight eight times less. The rows of states and of the weights in products are padded with zeros
+to a multiple of 16 entries, so that they can be loaded 16 bytes at a time.
 """
 
 from typing import Any, TypeAlias
@@ -11,6 +12,8 @@ import triton.language as tl
 
 Pointer: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
+
+ALIGNMENT = tl.constexpr(16)
 
 
 @triton.jit
@@ -39,6 +42,21 @@ def write(table: Pointer, rows: Block, columns: Block, height: int, width: int, 
 
 
 @triton.jit
+def padded(width: int) -> int:
+    return (width + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+@triton.jit
+def read_padded(table: Pointer, rows: Block, columns: Block, height: int, width: int) -> Block:
+    return read(table, rows, columns, height, padded(width))
+
+
+@triton.jit
+def write_padded(table: Pointer, rows: Block, columns: Block, height: int, width: int, values: Block) -> None:
+    write(table, rows, columns, height, padded(width), tl.where(columns[None, :] < width, values.to(tl.float32), 0.0))
+
+
+@triton.jit
 def field(
     inputs: Pointer,
     weight: Pointer,
@@ -58,11 +76,11 @@ def field(
     total = tl.zeros((rows.shape[0], units.shape[0]), tl.float32)
     for start in range(0, n_inputs, DEPTH):
         inner = start + tl.arange(0, DEPTH)
-        states = read(inputs, rows, inner, n_rows, n_inputs)
+        states = read_padded(inputs, rows, inner, n_rows, n_inputs)
         if DOWNWARD:
-            block = read(weight, inner, units, n_inputs, n_units)
+            block = read_padded(weight, inner, units, n_inputs, n_units)
         else:
-            block = tl.trans(read(weight, units, inner, n_units, n_inputs))
+            block = tl.trans(read_padded(weight, units, inner, n_units, n_inputs))
         rounded = block.to(tl.float16)
         total = tl.dot(states, rounded, total)
         if block.dtype == tl.float32:
@@ -71,16 +89,17 @@ def field(
 
 
 @triton.jit
-def uniform(rng: Pointer, tick: int, rows: Block, COLUMNS: tl.constexpr) -> Block:
+def uniform(rng: Pointer, tick: int, rows: Block, tile: int, COLUMNS: tl.constexpr) -> Block:
     """Philox4x32-10 on the counter (column // 4, row, low half of tick, high half of tick), as numbers in [0, 1).
 
-    The seed and the first tick are read from `rng` in memory, so a replayed launch draws anew.
+    The columns are those of the `tile`th tile. The seed and the first tick are read from `rng` in memory, so a
+    replayed launch draws anew.
     """
     blank = tl.zeros((rows.shape[0], COLUMNS // 4), tl.int32)
     now = tl.load(rng + 1) + tick
     first, second, third, fourth = tl.philox(
         tl.load(rng),
-        blank + span(1, COLUMNS // 4)[None, :],
+        blank + (tile * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4))[None, :],
         blank + rows[:, None],
         blank + now.to(tl.int32),
         blank + (now >> 32).to(tl.int32),
@@ -100,8 +119,8 @@ def softplus(x: Block) -> Block:
 
 
 @triton.jit
-def add_row_sums(sums: Pointer, rows: Block, units: Block, n_rows: int, n_units: int, terms: Block) -> None:
-    """Add each row's terms to this tile's own row of `sums`. Atomic additions would round in a varying order."""
-    at = sums + tl.program_id(1).to(tl.int64) * n_rows + rows
+def add_row_sums(sums: Pointer, rows: Block, units: Block, tile: int, n_rows: int, n_units: int, terms: Block) -> None:
+    """Add each row's terms to the `tile`th row of `sums`. Atomic additions would round in a varying order."""
+    at = sums + tl.cast(tile, tl.int64) * n_rows + rows
     row_sums = tl.sum(tl.where(units[None, :] < n_units, terms, 0.0), 1)
     tl.store(at, tl.load(at, rows < n_rows, 0.0) + row_sums.to(tl.float64), rows < n_rows)

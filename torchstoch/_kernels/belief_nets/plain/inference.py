@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...._units import Units
-from ..interface import Backend, Inference, States
+from ..interface import Backend, Inference, States, row_sums
 from .polya_gamma import polya_gamma
 
 # The entries of a piece: what stays in a CPU's cache, and what keeps a GPU busy.
@@ -49,7 +49,7 @@ class PlainInference(Inference):
             normalizers = flipped.where(flips, normalizers)
             column += signs * flips
             fields.addr_(signs * flips, weights)
-        return of_known(self.units.log_prob(fields, outputs)).sum(1, dtype=torch.float64)
+        return row_sums(of_known(self.units.log_prob(fields, outputs)))
 
     def moments(self, inputs: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
         units = inputs.shape[1] + 1

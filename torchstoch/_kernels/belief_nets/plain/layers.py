@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...._units import BINARY, Units, Weights, softplus
-from ..interface import Layer, Machine
+from ..interface import Layer, Machine, row_sums, widest_float
 
 Cast = Callable[[Tensor], Tensor]
 
@@ -41,7 +41,7 @@ class PlainLayer(Layer):
         return self.outputs.draw(self.fields(inputs), self.rng.generator)
 
     def log_prob(self, inputs: Tensor, outputs: Tensor) -> Tensor:
-        return self.outputs.log_prob(self.fields(inputs), outputs).sum(-1, dtype=torch.float64)
+        return row_sums(self.outputs.log_prob(self.fields(inputs), outputs))
 
 
 class PlainMachine(Machine):
@@ -65,21 +65,30 @@ class PlainMachine(Machine):
     def free_energy(self, visible: Tensor) -> Tensor:
         visible_terms = self.units.statistic(visible) * self.down.bias + self.units.log_base(visible)
         hidden_terms = softplus(self.up.fields(visible))
-        return -visible_terms.sum(-1, dtype=torch.float64) - hidden_terms.sum(-1, dtype=torch.float64)
+        return -row_sums(visible_terms) - row_sums(hidden_terms)
 
     def hidden_free_energy(self, hidden: Tensor) -> Tensor:
         visible_terms = self.units.log_normalizer(self.down.fields(hidden))
-        return -(hidden * self.up.bias).sum(-1, dtype=torch.float64) - visible_terms.sum(-1, dtype=torch.float64)
+        return -row_sums(hidden * self.up.bias) - row_sums(visible_terms)
 
     def anneal(self, visible: Tensor, betas: Tensor, bases: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
-        base = self.cast(bases)[components.to(visible.device, non_blocking=True)]
+        return self._anneal(visible, betas, self.cast(bases)[components.to(visible.device, non_blocking=True)])
+
+    def _anneal(self, visible: Tensor, betas: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:
         bias_gap = self.down.bias - base
-        log_weights = visible.new_zeros(len(visible), dtype=torch.float64)
-        for before, beta in pairwise(betas.to(visible, non_blocking=True)):
-            fields = self.up.fields(visible)
-            tempered = beta * fields
-            change = softplus(tempered) - softplus(before * fields)
-            log_weights += change.sum(-1) + (beta - before) * (self.units.statistic(visible) * bias_gap).sum(-1)
-            hidden = BINARY.draw(tempered, self.rng.generator)
-            visible = self.units.draw(base.lerp(self.down.fields(hidden), beta), self.rng.generator)
+        log_weights = visible.new_zeros(len(visible), dtype=widest_float(visible.device))
+        for before, beta in pairwise(betas.to(visible.dtype).to(visible.device, non_blocking=True)):
+            visible, gains = self._anneal_once(visible, before, beta, base, bias_gap)
+            log_weights += gains
         return visible, log_weights
+
+    def _anneal_once(
+        self, visible: Tensor, before: Tensor, beta: Tensor, base: Tensor, bias_gap: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the states after a sweep at `beta`, and what the move from `before` adds to each log-weight."""
+        fields = self.up.fields(visible)
+        tempered = beta * fields
+        change = softplus(tempered) - softplus(before * fields)
+        gains = change.sum(-1).addcmul_(beta - before, (self.units.statistic(visible) * bias_gap).sum(-1))
+        hidden = BINARY.draw(tempered, self.rng.generator)
+        return self.units.draw(base.lerp(self.down.fields(hidden), beta), self.rng.generator), gains
