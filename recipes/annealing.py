@@ -21,7 +21,7 @@ def height(x: Tensor) -> Tensor:
 
 def main() -> None:
     started = time.perf_counter()
-    parser = cli.parser("annealing", __doc__)
+    parser = cli.parser("annealing", __doc__, device="cpu")
     parser.add_argument("--steps", type=cli.count(10), default=1000, help="steps of each run")
     arguments = parser.parse_args()
     steps = arguments.steps

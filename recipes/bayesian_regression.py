@@ -21,7 +21,7 @@ def powers(x: Tensor) -> Tensor:
 
 def main() -> None:
     started = time.perf_counter()
-    parser = cli.parser("bayesian-regression", __doc__)
+    parser = cli.parser("bayesian-regression", __doc__, device="cpu")
     parser.add_argument("--points", type=cli.count(8), default=20, help="observations")
     arguments = parser.parse_args()
     torch.manual_seed(arguments.seed)

@@ -57,6 +57,7 @@ def main() -> None:
     data = rows[~is_held_out]
     held_out = rows[is_held_out]
 
+    cli.prepare_gpu(arguments.device)
     rbm = RBM(rows.shape[1], arguments.hidden, device=arguments.device)
     history = fit(rbm, data, epochs=arguments.epochs, seed=arguments.seed)
     torchstoch.save(rbm, arguments.out / "model.pt")

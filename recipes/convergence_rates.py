@@ -22,7 +22,7 @@ RUNS = 20
 
 def main() -> None:
     started = time.perf_counter()
-    arguments = cli.parser("convergence-rates", __doc__).parse_args()
+    arguments = cli.parser("convergence-rates", __doc__, device="cpu").parse_args()
     torch.manual_seed(arguments.seed)
     table = torch.randn(ROWS, COLUMNS, dtype=torch.float64) * torch.linspace(0.3, 1, COLUMNS)
     table, targets = table.to(arguments.device), (table.sum(1) + torch.randn(ROWS)).to(arguments.device)

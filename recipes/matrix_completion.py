@@ -14,7 +14,7 @@ NOISE = 0.2
 
 def main() -> None:
     started = time.perf_counter()
-    parser = cli.parser("matrix-completion", __doc__)
+    parser = cli.parser("matrix-completion", __doc__, device="cpu")
     parser.add_argument("--percent", type=cli.count(1), default=15, help="of the entries to observe, up to 90")
     parser.add_argument("--rank", type=cli.count(1), default=6, help="of the model")
     arguments = parser.parse_args()

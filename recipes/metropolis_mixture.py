@@ -18,7 +18,7 @@ KERNELS = {
 
 def main() -> None:
     started = time.perf_counter()
-    parser = cli.parser("metropolis-mixture", __doc__)
+    parser = cli.parser("metropolis-mixture", __doc__, device="cpu")
     parser.add_argument("--chains", type=cli.count(2), default=16, help="chains, which all start at 0")
     parser.add_argument("--draws", type=cli.count(10), default=2000, help="draws from each")
     arguments = parser.parse_args()

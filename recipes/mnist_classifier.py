@@ -69,6 +69,7 @@ def main() -> None:
     cli.check_earlier_run(arguments, [])
     (images, labels) = datasets.mnist(train=True)
     (test, test_labels) = datasets.mnist(train=False)
+    cli.prepare_gpu(device)
 
     torch.manual_seed(seed)
     dbn = DBN([784, *arguments.hidden]).to(device)

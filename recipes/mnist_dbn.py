@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--test-data", type=Path, help="a file of test images; otherwise a seventh of a --data file is held out")
     add("--batch-size", type=cli.count(1), help="rows in each step; if not given, 250 for the default optimizer")
     add("--optimizer", choices=OPTIMIZERS, default="default", help="the rule for every stage; each keeps an average")
-    add("--backend", choices=["auto", "numba", "torch", "triton"], default="auto", help="the kernels to use")
+    add("--backend", choices=["auto", "numba", "torch", "graphs", "triton"], default="auto", help="the kernels to use")
     cli.add_resume_flags(parser)
     return parser.parse_args()
 
@@ -72,16 +72,17 @@ def load_data(arguments: argparse.Namespace) -> tuple[Tensor, Tensor]:
     return images[:-count], images[-count:]
 
 
-def rough_likelihood(dbn: DBN, train: Tensor, epochs: int, seed: int) -> Any:
+def rough_likelihood(dbn: DBN, train: Tensor, epochs: int, seed: int, backend: str) -> Any:
     """Return a callback that adds a quick estimate of the likelihood to about ten records of the history."""
     probe = datasets.binarize(train[:: len(train) // 500 + 1], seed=0)
     spacing = math.ceil(epochs / 100) * math.ceil(min(epochs, 100) / 10)  # The history has at most 100 records.
+    settings: dict[str, Any] = {"seed": seed, "backend": backend, "progress": False}
 
     def callback(record: dict[str, Any]) -> dict[str, float]:
         if record["epoch"] % spacing and record["epoch"] < epochs:
             return {}
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # It is known to be rough.
-            estimate = log_likelihood(dbn, probe, chains=64, steps=2000, samples=50, seed=seed, progress=False)
+            estimate = log_likelihood(dbn, probe, chains=64, steps=2000, samples=50, **settings)
         return {"training log-likelihood (rough)": estimate.value}
 
     return callback
@@ -100,7 +101,7 @@ def train_dbn(dbn: DBN, train: Tensor, arguments: argparse.Namespace) -> tuple[D
     pretrained = copy.deepcopy(dbn)
     epochs = histories[0][-1]["epoch"] if arguments.joint_epochs is None else arguments.joint_epochs
     if len(arguments.hidden) > 1 and epochs > 0:
-        callback = rough_likelihood(dbn, train, epochs, arguments.seed)
+        callback = rough_likelihood(dbn, train, epochs, arguments.seed, arguments.backend)
         histories.append(
             fit(dbn, train, epochs=0, joint_epochs=epochs, checkpoint=second, callback=callback, **settings)
         )
@@ -136,6 +137,7 @@ def main() -> None:
         raise ValueError(f"--test-data has {test[0].numel()} values an example, but --data has {train[0].numel()}")
     test = datasets.binarize(test, seed=0)  # The bits are the same for every --seed, so that runs can be compared.
     cli.forget_earlier_run(arguments, CHECKPOINTS)
+    cli.prepare_gpu(arguments.device, backend)
 
     torch.manual_seed(seed)
     dbn = DBN([train[0].numel(), *arguments.hidden]).to(arguments.device)

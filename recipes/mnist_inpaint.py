@@ -37,6 +37,7 @@ def main() -> None:
     arguments = parser.parse_args()
     images = datasets.mnist(train=True)[0]
     test = datasets.binarize(datasets.mnist(train=False)[0], seed=0)[: arguments.digits]
+    cli.prepare_gpu(arguments.device)
     if arguments.model is None:
         torch.manual_seed(arguments.seed)
         fit(model := RBM(784, 500).to(arguments.device), images, epochs=arguments.epochs, seed=arguments.seed)

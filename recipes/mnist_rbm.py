@@ -80,6 +80,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=cli.count(1), default=15, help="passes over the digits for each kind of step")
     parser.add_argument("--ais-steps", type=cli.count(1), default=2000, help="temperatures for each likelihood")
     arguments = parser.parse_args()
+    cli.prepare_gpu(arguments.device)
     images = datasets.mnist(train=True)[0].to(arguments.device)
     test = datasets.binarize(datasets.mnist(train=False)[0], seed=0)[:: 10_000 // TEST_ROWS]
 

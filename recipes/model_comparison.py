@@ -64,7 +64,7 @@ def plot(x: Tensor, y: Tensor, results: list[mcmc.Evidence], best_fits: list[flo
 
 def main() -> None:
     started = time.perf_counter()
-    parser = cli.parser("model-comparison", __doc__)
+    parser = cli.parser("model-comparison", __doc__, device="cpu")
     parser.add_argument("--points", type=cli.count(8), default=30, help="observations")
     parser.add_argument("--degree", type=cli.count(1), default=8, help="the highest degree to try")
     parser.add_argument("--particles", type=cli.count(64), default=2000, help="draws from each prior")

@@ -121,7 +121,7 @@ def draw(results: dict[str, dict[str, Any]], noisy: LeastSquares) -> Figure:
 
 def main() -> None:
     started = time.perf_counter()
-    parser = cli.parser("step-sizes", __doc__)
+    parser = cli.parser("step-sizes", __doc__, device="cpu")
     parser.add_argument("--steps", type=cli.count(10), default=10_000, help="steps in each run")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

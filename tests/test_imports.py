@@ -19,8 +19,9 @@ LEVELS = [
     {"optim", "mcmc"},
     {"nn", "linear"},
     {"serialization", "evaluation", "likelihood"},
-    {"training", "datasets", "plots", "cli", "tables", "alignments", "analysis"},
-    {"sklearn", "lightning", "transformers"},
+    {"training", "datasets", "plots", "tables", "alignments", "analysis"},
+    {"sklearn", "lightning", "transformers", "_gpu_check"},
+    {"cli"},
     {"__init__", "__main__"},
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}

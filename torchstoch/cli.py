@@ -10,16 +10,21 @@ from typing import Any, NoReturn
 
 import torch
 
+from . import _gpu_check
+from ._kernels.belief_nets import verdicts
+from ._processes import is_shared
 from ._progress import Bar
 from ._storage.files import PathLike, atomic_write
 
 __all__ = [
     "add_resume_flags",
     "check_earlier_run",
+    "check_gpu",
     "count",
     "forget_earlier_run",
     "is_leader",
     "parser",
+    "prepare_gpu",
     "progress",
     "run",
     "write_metrics",
@@ -44,29 +49,83 @@ def count(minimum: int) -> Callable[[str], int]:
 
 
 def _device(name: str) -> torch.device:
+    if name != "auto":
+        return _named_device(name)
+    try:
+        return _named_device("cuda" if torch.cuda.is_available() else "cpu")
+    except _UnusableCard as error:
+        print(f"using the CPU, as {error}", file=sys.stderr)
+        return torch.device("cpu")
+
+
+class _UnusableCard(argparse.ArgumentTypeError):
+    pass
+
+
+def _named_device(name: str) -> torch.device:
     kind, _, index = name.partition(":")
     if name == "cpu":
         return torch.device(name)
     if kind != "cuda" or not (index or "0").isdecimal():
-        raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, got {name!r}")
+        raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, or auto, got {name!r}")
     index = index or os.environ.get("LOCAL_RANK", "")  # Under torchrun, each process takes its own GPU.
     if int(index or 0) >= torch.cuda.device_count():
         raise argparse.ArgumentTypeError(
             f"{name} is not there, as PyTorch finds {torch.cuda.device_count()} CUDA GPUs; use --device cpu"
         )
-    return torch.device(f"cuda:{int(index)}" if index else kind)
+    device = torch.device(f"cuda:{int(index)}" if index else kind)
+    try:  # A card is "available" even if this build of PyTorch has no kernels for it.
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise _UnusableCard(
+            f"PyTorch {torch.__version__} cannot run on this GPU ({cause}); free the card, or install a build for it"
+        ) from None
+    return device
 
 
-def parser(name: str, description: str | None) -> argparse.ArgumentParser:
-    """A parser for the recipe `name`, with `--out`, `--seed` and `--device`."""
+def parser(
+    name: str, description: str | None, *, device: str = "auto", has_results: bool = True
+) -> argparse.ArgumentParser:
+    """A parser for the recipe `name`, with `--device` and, if it `has_results`, `--out` and `--seed`.
+
+    `device` is the default. "auto" is a CUDA GPU if one works; a recipe of many tiny steps is faster with "cpu".
+    """
     result = _Parser(
         f"torchstoch {name}", description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    result.add_argument("--out", type=Path, default=Path("runs", name), metavar="DIR", help="folder for the results")
-    result.add_argument("--seed", type=count(0), default=0, help="seed of every random choice")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    result.add_argument("--device", type=_device, default=device, help="cpu, cuda or cuda:N")
+    add = result.add_argument
+    if has_results:
+        add("--out", type=Path, default=Path("runs", name), metavar="DIR", help="folder for the results")
+        add("--seed", type=count(0), default=0, help="seed of every random choice")
+    add("--device", type=_device, default=device, help="cpu, cuda, cuda:N, or auto for a GPU if one works")
     return result
+
+
+def check_gpu(device: torch.device) -> bool:
+    """Try the fast paths of belief nets on `device`, print and record the verdicts, and say whether none failed."""
+    if device.type != "cuda":
+        print("There is no CUDA GPU in use, so there is nothing to check.")
+        return True
+    device = torch.empty(0, device=device).device
+    found = _gpu_check.check(device)
+    print(_gpu_check.report(device, found))
+    try:
+        verdicts.record(device, found)
+    except OSError as error:
+        print(f"the verdict could not be kept ({error}); set XDG_CACHE_HOME to a folder of yours", file=sys.stderr)
+    return all(verdict.outcome != verdicts.FAILED for verdict in found.values())
+
+
+def prepare_gpu(device: torch.device, backend: str = "auto") -> None:
+    """Call `check_gpu` if this `backend` would be chosen by a verdict on `device`, and there is none yet."""
+    if device.type != "cuda" or backend != "auto" or is_shared() or verdicts.recorded(device):
+        return
+    print("This GPU has not been checked with these versions, so that comes first.", file=sys.stderr)
+    try:
+        check_gpu(device)
+    except torch.OutOfMemoryError as error:
+        print(f"going on with the plain path, as {error}", file=sys.stderr)
 
 
 def add_resume_flags(parser: argparse.ArgumentParser, resume: bool = True) -> None:
@@ -111,9 +170,11 @@ def write_metrics(folder: PathLike, metrics: Mapping[str, Any]) -> None:
 
 
 def write_weights(path: PathLike, module: torch.nn.Module) -> None:
-    """Write a module's `state_dict`, atomically."""
+    """Write a module's `state_dict`, atomically and with its tensors on the CPU, so that it loads anywhere."""
+    state = module.state_dict()
+    state.update({name: value.cpu() for name, value in state.items() if torch.is_tensor(value)})
     with atomic_write(path) as file:
-        torch.save(module.state_dict(), file)
+        torch.save(state, file)
 
 
 def run(main: Callable[[], None]) -> None:
