@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= rbm belief_nets optim mcmc annealing linear
+CUDA_FLAGS ?= --require-cuda --only-cuda --numprocesses auto --maxprocesses 8 -rfEs
 
 .PHONY: mnist test lint bench test-cuda bench-cuda
 
@@ -21,7 +22,7 @@ bench: .venv/bench-extra
 
 # These two install nothing: links stand in for the packages that setup.cfg renames.
 test-cuda: build/links
-	PYTHONPATH=$(CURDIR):$(CURDIR)/$< $(PYTHON) -m pytest --require-cuda $(ARGS)
+	OMP_NUM_THREADS=2 PYTHONPATH=$(CURDIR):$(CURDIR)/$< $(PYTHON) -m pytest tests $(CUDA_FLAGS) $(ARGS)
 
 bench-cuda: build/links
 	PYTHONPATH=$(CURDIR):$(CURDIR)/$< $(PYTHON) benchmarks/gpu.py $(ARGS)

@@ -1,0 +1,69 @@
+"""Every recipe, shrunken, on the simulated device."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from torchstoch import datasets
+from torchstoch.__main__ import main
+
+RECIPES = {path.stem.replace("_", "-") for path in Path(__file__).parents[2].glob("recipes/[!_]*.py")}
+# These are made of many tiny steps, so a GPU would only slow them down.
+SMALL = {
+    "annealing": "--steps 10",
+    "bayesian-regression": "--points 8",
+    "convergence-rates": "",
+    "matrix-completion": "--rank 2",
+    "metropolis-mixture": "--draws 10",
+    "model-comparison": "--degree 1 --particles 64",
+    "step-sizes": "--steps 10",
+}
+LARGE = {
+    "allreduce": "--rows 100",
+    "clusters": "--hidden 4 --epochs 1 --samples 10",
+    "mnist-classifier": "--hidden 8 --epochs 1 --fine-epochs 1 --classifier-only",
+    "mnist-dbn": "--hidden 8 4 --epochs 1",
+    "mnist-inpaint": "--epochs 1 --digits 20 --steps 2",
+    "mnist-optimizers": "--epochs 1",
+    "mnist-rbm": "--hidden 4 --epochs 1",
+    "mnist-sbn": "--hidden 3 2 --epochs 1 --rows 20 --test-rows 5 --ais-steps 2",
+    "pegasos": "--epochs 1",
+}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    whole = datasets.mnist
+    monkeypatch.setattr(datasets, "mnist", lambda train=True: tuple(each[:200] for each in whole(train=False)))
+
+    def run(name, flags):
+        monkeypatch.setattr(sys, "argv", ["torchstoch", name, "--out", str(tmp_path), *flags.split()])
+        main()
+
+    return run
+
+
+def test_no_recipe_is_left_out():
+    assert {*SMALL, *LARGE, "check-gpu"} == RECIPES
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_small_recipes_default_to_the_cpu(gpu, run, name, capsys):
+    with pytest.raises(SystemExit):
+        run(name, "--help")
+    assert "works (default: cpu)" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Runs this short are known to be poor.
+@pytest.mark.parametrize("name", [*LARGE, *SMALL])
+def test_a_recipe_runs_on_a_gpu_and_its_files_load_anywhere(proven_gpu, run, name, tmp_path):
+    run(name, LARGE[name] if name in LARGE else f"{SMALL[name]} --device cuda")
+    assert proven_gpu.launches > 10
+    assert (tmp_path / "metrics.json").exists()
+    places = set()
+    for path in [*tmp_path.glob("*.pt"), *tmp_path.glob("*.checkpoint")]:
+        torch.load(path, map_location=lambda storage, place: places.add(place) or storage)
+    assert places <= {"cpu"}
