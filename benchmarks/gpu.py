@@ -1,9 +1,10 @@
-"""The Triton path beside a plain PyTorch loop of the same algorithm, and what rounding the weights costs.
+"""Each path that passes `check-gpu` beside a plain loop of the same algorithm, and what rounding the weights costs.
 
 The parts "steps" and "time" need a GPU. "rounding" runs on a CPU too.
 """
 
 import copy
+import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -13,10 +14,13 @@ import torch
 from report import chosen_parts, median_seconds, print_table, seconds
 from torch import Tensor
 
-from torchstoch import datasets
+from torchstoch import cli, datasets
+from torchstoch._gpu_check.timing import Size, training_block
+from torchstoch._kernels.belief_nets import verdicts
+from torchstoch._kernels.belief_nets.replay import LONGEST, capturing_after
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import RBM
-from torchstoch.training import PCD, fit
+from torchstoch.training import fit
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 SWEEPS = 10
@@ -63,28 +67,30 @@ def plain_step(visible: int, hidden: int, batch: int, compiled: bool = False) ->
     return torch.compile(step, mode="reduce-overhead", dynamic=False)
 
 
-def our_step(backend: str, visible: int, hidden: int, batch: int) -> Callable[[], None]:
-    data = torch.rand(batch, visible, device=DEVICE) / 4
-    trainer = PCD(RBM(visible, hidden, device=DEVICE), gibbs_steps=SWEEPS, lr=1e-3, backend=backend)
-    return lambda: trainer.step(data)
-
-
-def step_row(visible: int, hidden: int, batch: int, times: int) -> list[str]:
+def step_rows(size: Size, blocks: int) -> Iterator[list[str]]:
     torch.set_float32_matmul_precision("high")  # TF32.
-    half = torch.randn(4096, 4096, device=DEVICE, dtype=torch.bfloat16)
+    half = torch.randn(4096, 4096, device=DEVICE, dtype=torch.float16)
+    steps = blocks * LONGEST
     contenders = {
-        "plain": plain_step(visible, hidden, batch),
-        "compiled": plain_step(visible, hidden, batch, compiled=True),
-        "triton": our_step("triton", visible, hidden, batch),
-        "product": lambda: half @ half,
+        "a plain loop": finished(plain_step(*size), steps),
+        'torch.compile(mode="reduce-overhead")': finished(plain_step(*size, compiled=True), steps),
+        **{name: finished(training_block(name, DEVICE, size), blocks) for name in proven_paths()},
+        "product": finished(lambda: half @ half, steps),
     }
-    measured = median_seconds({name: finished(work, times) for name, work in contenders.items()}, rounds=5)
+    with capturing_after({LONGEST: 1}):
+        measured = median_seconds(contenders, rounds=5)
     torch.set_float32_matmul_precision("highest")
-    plain, compiled, ours, product = (time / times for time in measured.values())
-    share = (2 * SWEEPS + 3) * visible * hidden * batch / ours / (len(half) ** 3 / product)
-    cells = [f"{time * 1e6:,.0f} ({plain / time:.1f}x)" for time in (plain, compiled, ours)]
-    cells[1] += ", with no graph" * bool(torch._dynamo.utils.counters["inductor"].pop("cudagraph_skips", 0))
-    return [f"{visible} x {hidden}, batch {batch}", *cells, f"{share:.0%}"]
+    best_rate = len(half) ** 3 / measured.pop("product")
+    has_no_graph = bool(torch._dynamo.utils.counters["inductor"].pop("cudagraph_skips", 0))
+    for name, time in measured.items():
+        share = (2 * SWEEPS + 3) * math.prod(size) / time / best_rate
+        note = ", with no graph" * (has_no_graph and "compile" in name)
+        gain = measured["a plain loop"] / time
+        yield [str(size), name + note, f"{1e6 * time / steps:,.0f}", f"{gain:.1f}x", f"{share:.0%}"]
+
+
+def proven_paths() -> list[str]:
+    return verdicts.fastest_first(verdicts.recorded(DEVICE))
 
 
 def trained(images: Tensor, **settings: object) -> tuple[RBM, float]:
@@ -97,7 +103,7 @@ def time_rows(images: Tensor, test: Tensor) -> Iterator[list[str]]:
     """The shortest of several schedules that passes the published figure on validation digits, compiled before."""
     validation = datasets.binarize(images[-5000:], seed=0)
     score = partial(log_likelihood, seed=0, progress=False, chains=1024, steps=5000, backend="torch")
-    for backend in ("torch", "triton"):
+    for backend in proven_paths():
         trained(images, epochs=1, backend=backend)
         for epochs in (10, 14, 20, 28, 40):
             if score(trained(images[:-5000], epochs=epochs, backend=backend)[0], validation).value > PUBLISHED:
@@ -120,16 +126,17 @@ def rounding_rows(images: Tensor, test: Tensor) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parts = chosen_parts(__doc__, ["steps", "time", "rounding"], ["torch", "triton"])
+    parts = chosen_parts(__doc__, ["steps", "time", "rounding"], ["torch"])
     if DEVICE.type == "cuda":
         print(torch.cuda.get_device_name())
+        cli.prepare_gpu(DEVICE)
     elif parts != ["rounding"]:
         sys.exit("error: PyTorch finds no CUDA GPU; without one, only --parts rounding runs")
     images, test = datasets.mnist(train=True)[0].to(DEVICE), datasets.binarize(datasets.mnist(train=False)[0], seed=0)
     if "steps" in parts:
-        header = ["Size", "Plain", 'torch.compile(mode="reduce-overhead")', "Triton", "Share of the bf16 matrix rate"]
-        rows = (step_row(*case) for case in [(784, 500, 100, 300), (4096, 4096, 4096, 10)])
-        print_table("Microseconds for a step of PCD-10", header, rows)
+        header = ["Size", "Contender", "Microseconds", "Against the plain loop", "Share of the float16 matrix rate"]
+        cases = [(Size(784, 500, 100), 10), (Size(4096, 4096, 4096), 1)]
+        print_table("A step of PCD-10", header, (row for case in cases for row in step_rows(*case)))
     if "time" in parts:
         header = ["Back end", "Epochs", "Seconds", "Test log-likelihood"]
         print_table(f"Time to {PUBLISHED} nats", header, time_rows(images, test))
