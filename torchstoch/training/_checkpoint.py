@@ -1,6 +1,5 @@
 """When a run is written to its checkpoint, and whether a checkpoint belongs to a run."""
 
-import tempfile
 import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, replace
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._processes import ProcessGroup
-from .._storage.files import PathLike, remove_partial_writes
+from .._storage.files import PathLike, check_writable, remove_partial_writes
 from .._storage.identities import check_same_run
 from .._storage.pace import Pace
 from ..nn._belief_net import BeliefNet
@@ -81,12 +80,7 @@ class Checkpoint:
 
     def check_writable(self) -> None:
         """Fail now if the file's folder cannot be written to."""
-
-        def touch() -> None:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path.parent).close()
-
-        self.processes.from_leader(touch)
+        self.processes.from_leader(partial(check_writable, self.path.parent))
 
     def rewind(self, model: BeliefNet) -> None:
         """Give `model` the weights in the file, by which a later call will know it."""
