@@ -73,3 +73,22 @@ def test_a_grid_search_over_a_pipeline_finds_useful_features():
 def test_unscaled_pixels_get_a_warning():
     with pytest.warns(UserWarning, match="from 0 to 16.*MinMaxScaler"):
         BernoulliRBM(2, n_iter=1).fit(load_digits().data)
+
+
+def test_no_passes_leave_scikit_learns_starting_weights():
+    rows = np.eye(5)
+    ours = BernoulliRBM(3, n_iter=0, random_state=0).fit(rows)
+    theirs = neural_network.BernoulliRBM(3, n_iter=0, random_state=0).fit(rows)
+    for name in ("components_", "intercept_hidden_", "intercept_visible_", "h_samples_"):
+        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_training_does_not_depend_on_pytorchs_gradient_mode(method, mode):
+    def train():
+        return getattr(BernoulliRBM(3, n_iter=1, random_state=0), method)(np.eye(5)).components_
+
+    with mode():
+        weights = train()
+    np.testing.assert_array_equal(weights, train())

@@ -40,7 +40,7 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         learning_rate: On scikit-learn's scale: 0.1 is the default step of `fit`, and others are in proportion.
             `partial_fit` takes it as the step of plain SGD, as scikit-learn does.
         batch_size: Rows a step. 100 or more is several times faster on large data.
-        n_iter: Passes over the data.
+        n_iter: Passes over the data. With 0, `fit` only sets the starting weights.
         verbose: Show a progress bar.
 
     Attributes:
@@ -79,14 +79,18 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         batch_size = check_count("batch_size", self.batch_size)
         lr = default_lr(batch_size) * check_number("learning_rate", self.learning_rate, above=0) / _USUAL_RATE
         rbm = self._new_rbm()
+        epochs = check_count("n_iter", self.n_iter, 0)
+        if epochs == 0:
+            return self._keep(rbm, torch.zeros(batch_size, rbm.n_hidden), X.dtype)
         generator = self._generator()
-        epochs = check_count("n_iter", self.n_iter)
         seed = generator.initial_seed()
         progress = bool(self.verbose)
         fit(rbm, X, epochs=epochs, batch_size=batch_size, lr=lr, seed=seed, progress=progress, distributed=False)
         rows = Rows(X, rbm.n_visible)
         return self._keep(rbm, rbm.sample_hidden(rows.take(rows.spread(batch_size)), generator=generator), X.dtype)
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()
     def partial_fit(self, X: Any, y: Any = None) -> "BernoulliRBM":
         """One step of persistent contrastive divergence on all of `X`, as in scikit-learn."""
         rate = check_number("learning_rate", self.learning_rate, above=0)
