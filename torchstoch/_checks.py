@@ -1,14 +1,21 @@
 """Argument checks. Each raises a ValueError that names the argument and its value."""
 
+import ctypes
 import math
 import numbers
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+# Where Linux gives a container's limit, under the second version of control groups and the first.
+_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def check_count(name: str, value: Any, minimum: int = 1) -> int:
@@ -50,7 +57,26 @@ def device_memory(device: torch.device) -> float:
     """In bytes, for refusing at once what could never fit."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    return _host_memory()
+
+
+@cache
+def _host_memory() -> float:
+    if sys.platform == "win32":
+        kibibytes = ctypes.c_ulonglong()
+        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kibibytes))
+        return 1024 * kibibytes.value or math.inf  # Some virtual machines do not say.
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError):  # Without a limit the file is missing, or holds "max".
+            memory = min(memory, int(path.read_bytes()))
+    return memory
+
+
+def check_room(work: str, size: float, device: torch.device, remedy: str) -> None:
+    """Refuse `work` that needs `size` bytes, if `device` has fewer in all."""
+    if size > (memory := device_memory(device)):
+        raise ValueError(f"{work} would take {size / 1e9:,.1f} GB, and {device} has {memory / 1e9:,.1f} GB; {remedy}")
 
 
 @contextmanager

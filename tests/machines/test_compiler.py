@@ -40,6 +40,7 @@ def expected():
     return str(RBM(40, 20).gibbs(torch.zeros(301, 40), 5).sum(0).tolist())
 
 
+@pytest.mark.slow
 def test_macos_gets_the_workqueue_and_the_same_bits(expected):
     code = """
 import torchstoch._kernels.belief_nets.cpu.backend
@@ -51,6 +52,7 @@ print(chains(), numba.threading_layer(), sep="\\n")
 
 
 @needs_unix
+@pytest.mark.slow
 def test_a_fork_after_other_numba_work_can_be_the_first_to_sample(expected):
     code = """
 import multiprocessing, os
@@ -69,6 +71,7 @@ os.wait()
     assert run_python(CHAINS + code, NUMBA_NUM_THREADS="2") == [expected, expected]
 
 
+@pytest.mark.slow
 def test_without_the_compiler_the_error_has_a_remedy_that_works():
     code = """
 from torchstoch.optim import DecayingSGD, PolyakAveraging

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler, SubsetRandomSampler
 
+from .._checks import check_room, device_memory
 from .._kernels.belief_nets.interface import Backend, States
 from .._units import BINARY, Units
 from .._units.base import check_reals
@@ -21,6 +22,8 @@ from .sparse import check_sparse, scipy_entries, take_sparse_rows, to_csr
 from .weights import Repeats
 
 _CHUNK_ENTRIES = 2**21  # Whole-data passes convert this many entries at a time, never a full copy.
+_MOST_STREAMED = 10**6  # Examples or batches, of a stream that does not give its length.
+_TENSOR_BYTES = 400  # What a tensor takes besides its values.
 
 
 def as_tensor(data: Any, name: str) -> Tensor:
@@ -281,13 +284,41 @@ def _read_dataset(source: Any, name: str) -> Tensor:
         return as_tensor(item[0] if has_label else item, f"each example of {name}").detach()
 
     if isinstance(source, DataLoader):
-        batches = [unlabelled(batch) for batch in _in_order(source)]
+        loader = _in_order(source)
+        batches = _collect(map(unlabelled, loader), _length(loader), name)
     else:
         items = source if isinstance(source, IterableDataset) else map(source.__getitem__, range(len(source)))
-        batches = [unlabelled(item)[None] for item in items]
+        batches = _collect((unlabelled(item)[None] for item in items), _length(source), name)
     if len(shapes := {tuple(batch.shape[1:]) for batch in batches}) > 1:
         raise ValueError(f"the examples of {name} differ in shape, {sorted(shapes)[:3]}; resize them to one")
     return torch.cat(batches) if batches else torch.empty(0)
+
+
+def _length(source: Any) -> int | None:
+    try:
+        return len(source)
+    except TypeError:  # A DataLoader has the method even if its stream has no length.
+        return None
+
+
+def _collect(batches: Iterable[Tensor], length: int | None, name: str) -> list[Tensor]:
+    """Return all of `batches`, of which `length` are promised, unless there is no room for them or no end."""
+    host = torch.device("cpu")
+    remedy = "pass a part of it or a memory-mapped array, or train on its batches in a loop of your own"
+    most_bytes = device_memory(host) / (4 if length is None else 2)
+    kept: list[Tensor] = []
+    size = 0
+    for batch in batches:
+        kept.append(batch)
+        size += batch.numel() * batch.element_size() + _TENSOR_BYTES
+        if len(kept) == 1 and length is not None:
+            check_room(f"reading {name} whole", 2 * size * length, host, remedy)  # Joining them makes a copy.
+        if size > most_bytes or len(kept) > max(_MOST_STREAMED, length or 0):
+            raise ValueError(
+                f"{name} is read whole, and has not ended after {sum(map(len, kept)):,} examples and "
+                f"{size / 1e9:.1f} GB; if it does end, give it a true __len__, and otherwise {remedy}"
+            )
+    return kept
 
 
 def _covers_all(loader: DataLoader[Any]) -> bool:
@@ -316,5 +347,7 @@ def _in_order(loader: DataLoader[Any]) -> DataLoader[Any]:
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        timeout=loader.timeout,
         generator=torch.Generator(),
     )

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count, check_finite, memory_advice
+from .._checks import check_count, check_finite, check_room, memory_advice
 from .._data.frames import is_frame
 from .._data.rows import Rows, as_table, check_row_order
 from .._data.schema import Schema, schema_for_units
@@ -123,6 +123,11 @@ class BeliefNet(nn.Module, ABC):
                     f"model's {name} has shape {tuple(tensor.shape)}, but its biases are those of layers of "
                     f"{self._widths()} units, which need {shape}; give the weights and the biases matching shapes"
                 )
+
+    def _check_room_for_samples(self, count: int) -> None:
+        """Each chain has the fields, the means and the states of the widest layer, and some weights and indices."""
+        size = count * (3 * max(self._widths()) * self._like.element_size() + 64)
+        check_room(f"count={count:,}", size, self._like.device, "draw fewer at a time, in several calls")
 
     def _backend(self, name: str, generator: torch.Generator | None = None) -> Backend:
         self._check()
@@ -263,6 +268,9 @@ class BeliefNet(nn.Module, ABC):
             raise ValueError("mask must be True where a value is known; for gaps of NaN, pass ~data.isnan()")
         check_row_order(data, "mask")
         table = as_table(data, "data")
+        size = (4 + chains) * table.numel() * self._like.element_size()  # The results, and a copy of the data.
+        work = f"imputing data of shape {tuple(table.shape)} with chains={chains}"
+        check_room(work, size, self._like.device, "pass fewer rows at a time, or lower chains")
         engine = self._backend(backend)
         rows = self._rows(table, mask=mask)
         engine.reseed(derive_seed(resolve_seed(seed), "impute"))

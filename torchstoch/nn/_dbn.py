@@ -16,6 +16,7 @@ from .._modes.sampling import SampleRequest, sample_fields
 from .._units import BINARY, Units, build_units
 from ._belief_net import JOINT, BeliefNet, check_sizes, layer_stage
 from ._classifier import build_classifier
+from ._inputs import sparse_in_pieces
 from ._labels import COPIES, Labels
 from ._latents import Latents
 from ._rbm import INITIAL_WEIGHT_SD, RBM
@@ -155,6 +156,7 @@ class DBN(BeliefNet):
         """Return the features of `visible` in the top layer, of shape (..., sizes[-1])."""
         return self.features(visible)
 
+    @sparse_in_pieces
     def features(self, visible: Tensor, layer: int = -1) -> Tensor:
         """Pass probabilities up to a layer, differentiably.
 
@@ -257,6 +259,7 @@ class DBN(BeliefNet):
             backend: As for `RBM.gibbs`.
         """
         request = SampleRequest.checked(count, steps, temperature, progress)
+        self._check_room_for_samples(request.size)
         check_finite(self)
         engine = self._backend(backend, generator)
         stack = self._stack()

@@ -14,7 +14,7 @@ from .._kernels.belief_nets.interface import Backend, Machine, States
 from .._modes.sampling import SampleRequest, sample_fields
 from .._units import BINARY, Units, Weights, build_units, softplus
 from ._belief_net import BeliefNet, layer_stage
-from ._inputs import as_units, as_values
+from ._inputs import as_units, as_values, sparse_in_pieces
 from ._stack import Stack
 
 INITIAL_WEIGHT_SD = 0.01
@@ -156,6 +156,7 @@ class RBM(BeliefNet):
     def extra_repr(self) -> str:
         return f"n_visible={self.n_visible}, n_hidden={self.n_hidden}"
 
+    @sparse_in_pieces
     def forward(self, visible: Tensor) -> Tensor:
         """Return the features of `visible`: its hidden probabilities, of shape (..., n_hidden), differentiably."""
         return self.hidden_probabilities(self._as_visible(visible))
@@ -180,11 +181,13 @@ class RBM(BeliefNet):
         own_terms, fields = self._visible_terms(visible)
         return -own_terms - (as_units(hidden, self.n_hidden, self.weight, "hidden") * fields).sum(-1)
 
+    @sparse_in_pieces
     def free_energy(self, visible: Tensor) -> Tensor:
         """Return F(v) = −aᵀv − Σ softplus(b + Wv) for each row of `visible`, so that P(v) = exp(−F(v)) / Z."""
         own_terms, fields = self._visible_terms(visible)
         return -own_terms - softplus(fields).sum(-1)
 
+    @sparse_in_pieces
     def hidden_probabilities(self, visible: Tensor) -> Tensor:
         """Return P(h = 1 | `visible`) = σ(b + Wv), of shape (..., n_hidden)."""
         return linear(self._units.statistic(self._activities(visible)), self.weight, self.hidden_bias).sigmoid()
@@ -200,6 +203,7 @@ class RBM(BeliefNet):
         return self._units.moments(self._visible_fields(hidden))[0]
 
     @torch.no_grad()
+    @sparse_in_pieces
     def sample_hidden(self, visible: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
         """Return a draw from P(h | `visible`), by `generator` or else by PyTorch's global one."""
         return self._draw(self._visible_terms(self._as_visible(visible))[1], BINARY, generator)
@@ -296,6 +300,7 @@ class RBM(BeliefNet):
             backend: As for `gibbs`.
         """
         request = SampleRequest.checked(count, steps, temperature, progress)
+        self._check_room_for_samples(request.size)
         check_finite(self)
         engine = self._backend(backend, generator)
         summary = self._stack().summary(engine, None if data is None else self._rows(data))

@@ -160,8 +160,10 @@ class SigmoidBeliefNet(BeliefNet):
     @memory_advice("count")
     def sample(self, count: int, *, probabilities: bool = False, generator: torch.Generator | None = None) -> Tensor:
         """Draw `count` examples, exactly, in one pass down. `probabilities` and `generator` are as for an RBM."""
+        count = check_count("count", count)
+        self._check_room_for_samples(count)
         check_finite(self)
         engine = self._backend("torch", generator)
-        hidden = self._from_prior(engine, self._latents(engine), check_count("count", count))
+        hidden = self._from_prior(engine, self._latents(engine), count)
         means = self._visible_fields(hidden[0]).sigmoid()
         return means if probabilities else engine.draw(means).to(means.dtype)
