@@ -6,12 +6,15 @@ import sys
 from importlib import resources
 from pathlib import Path
 
+from ._console import spell_out_missing_characters
+
 
 def main() -> None:
     folder = Path(str(resources.files("torchstoch_recipes")))
     recipes = {path.stem.replace("_", "-"): path for path in sorted(folder.glob("[!_]*.py"))}
     name = sys.argv[1].replace("_", "-") if len(sys.argv) > 1 else "--help"
     if name in ("-h", "--help"):
+        spell_out_missing_characters()
         print("usage: torchstoch RECIPE [--help] [flags]\n\nrecipes:")
         for name, path in recipes.items():
             summary = ast.get_docstring(ast.parse(path.read_bytes())) or ""

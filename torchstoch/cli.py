@@ -5,15 +5,18 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
 from . import _gpu_check
+from ._console import spell_out_missing_characters
 from ._kernels.belief_nets import verdicts
 from ._processes import is_shared
 from ._progress import Bar
+from ._storage import folders
 from ._storage.files import PathLike, atomic_write
 
 __all__ = [
@@ -27,12 +30,29 @@ __all__ = [
     "prepare_gpu",
     "progress",
     "run",
+    "share_out",
     "write_metrics",
     "write_weights",
 ]
 
 
+_runs: list[ExitStack] = []  # What each call of `run` that is under way must let go of.
+
+
 class _Parser(argparse.ArgumentParser):
+    shares_out = False
+
+    def parse_known_args(self, *given: Any, **options: Any) -> Any:
+        arguments, rest = super().parse_known_args(*given, **options)
+        if _runs and is_leader() and getattr(arguments, "out", None) is not None:
+            held = _runs[-1]
+            held.close()  # A recipe may parse its flags twice.
+            held.enter_context(folders.writable(out := Path(arguments.out)))
+            if not self.shares_out:
+                name = self.prog.removeprefix("torchstoch ")
+                held.enter_context(folders.claimed(out, name, getattr(arguments, "overwrite", False)))
+        return arguments, rest
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")
 
@@ -136,6 +156,11 @@ def add_resume_flags(parser: argparse.ArgumentParser, resume: bool = True) -> No
         flags.add_argument("--resume", action="store_true", help="go on with the run in --out")
 
 
+def share_out(parser: argparse.ArgumentParser) -> None:
+    """Let a recipe that writes no metrics and no model put its files in the `--out` of another."""
+    vars(parser)["shares_out"] = True
+
+
 def check_earlier_run(arguments: argparse.Namespace, checkpoints: Sequence[str]) -> None:
     """Refuse to replace a `model.pt` or one of these checkpoints in `--out` unasked."""
     found = [name for name in ("model.pt", *checkpoints) if (arguments.out / name).exists()]
@@ -165,7 +190,7 @@ def progress(items: Iterable[Any], label: str) -> Iterable[Any]:
 
 def write_metrics(folder: PathLike, metrics: Mapping[str, Any]) -> None:
     """Write `folder/metrics.json`, atomically."""
-    with atomic_write(Path(folder, "metrics.json")) as file:
+    with atomic_write(Path(folder, folders.METRICS)) as file:
         file.write(json.dumps(metrics, indent=2).encode() + b"\n")
 
 
@@ -178,9 +203,19 @@ def write_weights(path: PathLike, module: torch.nn.Module) -> None:
 
 
 def run(main: Callable[[], None]) -> None:
-    """Call a recipe's `main`, and end with one line in place of a traceback on bad input or Ctrl-C."""
+    """Call a recipe's `main`, and end with one line in place of a traceback on bad input or Ctrl-C.
+
+    When `main` parses its flags, `--out` is refused if it cannot be written to, another run is writing to it, or it
+    holds another recipe's metrics.
+    """
+    spell_out_missing_characters()
     try:
-        main()
+        with ExitStack() as held:
+            _runs.append(held)
+            try:
+                main()
+            finally:
+                _runs.pop()
     except (ValueError, OSError, FloatingPointError, torch.OutOfMemoryError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
