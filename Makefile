@@ -3,14 +3,19 @@ BIN := .venv/bin
 BENCHMARKS ?= rbm belief_nets optim mcmc annealing linear
 CUDA_FLAGS ?= --require-cuda --only-cuda --numprocesses auto --maxprocesses 8 -rfEs
 
-.PHONY: mnist test lint bench test-cuda bench-cuda
+.PHONY: mnist test test-slow lint bench test-cuda bench-cuda
 
 mnist: .venv/installed
 	$(BIN)/torchstoch mnist-dbn $(ARGS)
 
 # One thread for each of the two workers. The tests of threads ask for more themselves.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+
 test: .venv/test-extra
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/test-extra
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/test-extra
 	$(BIN)/ruff check .

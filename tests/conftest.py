@@ -16,7 +16,8 @@ HAS_CUDA = torch.cuda.is_available()
 ON_CUDA = [pytest.param(f"{name}-cuda", marks=pytest.mark.cuda) for name in ("torch", "graphs")]
 if not HAS_CUDA:
     os.environ["TRITON_INTERPRET"] = "1"
-os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+if sys.platform != "win32":
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
 def pytest_addoption(parser):

@@ -28,7 +28,7 @@ def npy(array):
 
 def test_the_bundled_files_have_their_published_checksums():
     folder = resources.files("torchstoch_data")
-    listed = re.findall(r"\| `(\S+)` \| `(\w+)` \|", (folder / "README.md").read_text())
+    listed = re.findall(r"\| `(\S+)` \| `(\w+)` \|", (folder / "README.md").read_text("utf-8"))
     assert len(listed) == 4
     for name, checksum in listed:
         assert hashlib.md5(gzip.decompress((folder / "mnist" / f"{name}.gz").read_bytes())).hexdigest() == checksum

@@ -38,6 +38,7 @@ def test_results_do_not_depend_on_the_thread_count(set_threads):
         torch.testing.assert_close(other[-1], results[0][-1], rtol=1e-12, atol=0)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no forks")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_forked_loader_workers_can_sample_after_the_parent_has():
     rbm = randomised(RBM(40, 20))
