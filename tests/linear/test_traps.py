@@ -91,3 +91,18 @@ def test_predictions_come_in_the_form_of_the_rows(problem, form):
     for solution in (linear.least_squares(table, values), linear.svm(table, values > 0)):
         assert type(solution.predict(table)) is type(table)
     assert set(linear.svm(table, np.where(problem[1] > 0, "yes", "no")).predict(table)) == {"yes", "no"}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, bool])
+def test_a_narrow_type_of_rows_does_not_round_the_predictions(problem, dtype):
+    table = (problem[0] > 0).astype(float)
+    solution = linear.least_squares(table, 1.7e9 + problem[1])
+    np.testing.assert_allclose(solution.predict(table.astype(dtype)), solution.predict(table), rtol=0, atol=1e-5)
+
+
+def test_a_stream_that_is_sorted_by_class_is_told_to_shuffle(problem):
+    table = np.tile(problem[0], (20, 1))
+    labels = np.arange(len(table)) >= len(table) / 2
+    batches = zip(np.split(table, 40), np.split(labels, 40), strict=True)
+    with pytest.warns(UserWarning, match="shuffle the rows of the stream"):
+        linear.logistic(batches, classes=[False, True], method="sgd", seed=0)

@@ -140,6 +140,8 @@ def make_solver(problem: Problem, method: Stochastic, start: Tensor, rows: int, 
 def _remedy(progress: Progress) -> str:
     if isinstance(progress.solver, LazySolver):
         return f"lower lr={progress.solver.lr:.3g}, or use method='auto'"
+    if progress.stream is not None:
+        return "shuffle the rows of the stream, which must not be sorted by their targets"
     return "pass X as float64, or use method='auto' without epochs"
 
 

@@ -95,6 +95,7 @@ class Solution:
         weight = self.model.weight
         if design.columns != weight.shape[1]:
             raise ValueError(f"X has {design.columns} columns, but the model was fitted to {weight.shape[1]}")
+        dtype = torch.promote_types(design.dtype, weight.dtype)
         # A column far from 0 cancels against the bias, so the sums are taken in float64.
         weight = weight.to(design.device).double().T
         bias = 0 if self.model.bias is None else self.model.bias.to(design.device)
@@ -106,7 +107,7 @@ class Solution:
                 scores = torch.cat([design.take(chunk).double() @ weight for chunk in design.chunks(rows)])
             if not scores.isfinite().all():
                 design.check_finite()
-            yield (scores + bias).to(design.dtype).to(design.home)
+            yield (scores + bias).to(dtype).to(design.home)
 
     def _pairs(self, X: Any) -> tuple[Any, Any]:
         if is_frame(X) and X.shape[1] >= 2:
