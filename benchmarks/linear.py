@@ -178,7 +178,7 @@ def low_rank_rows() -> Iterator[list[str]]:
 
     def fit(epochs: int) -> Any:
         with torch.no_grad():
-            return linear.low_rank(by_user, rank=16, epochs=epochs, seed=0, progress=False).model(row, column)
+            return linear.low_rank(by_user, rank=16, l2=0.02, epochs=epochs, seed=0, progress=False).model(row, column)
 
     fit(1)
     for epochs, lr in [(3, 0.02), (5, 0.015), (10, 0.01)]:

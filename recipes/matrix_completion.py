@@ -32,7 +32,7 @@ def main() -> None:
         errors.append((completed(solution) - truth)[~is_seen].square().mean().sqrt().item())
 
     solution = linear.low_rank(
-        observed.to(arguments.device), rank=arguments.rank, epochs=80, seed=arguments.seed, callback=measure
+        observed.to(arguments.device), rank=arguments.rank, seed=arguments.seed, callback=measure
     )
     figure = Figure((14, 3.7), layout="constrained")
     *pictures, curve = figure.subplots(1, 4)

@@ -158,6 +158,7 @@ def test_results_do_not_depend_on_threads(data, set_threads):
     for threads in (1, 2):
         set_threads(threads)
         fits = [linear.logistic(data[0], data[1]["three"], seed=0, l2=0.1), linear.low_rank(data[0], rank=2, seed=0)]
+        fits += [linear.low_rank(data[0], rank=2, l2=0.02, seed=0)]
         fits += [linear.svm(np.tile(data[0], (20, 1)), np.tile(data[1]["three"], 20), seed=0, l2=0.1)]
         fits += [
             linear.least_squares(np.tile(data[0], (20, 1)), np.tile(data[1]["real"], (20, 1)), method="sgd", seed=0)

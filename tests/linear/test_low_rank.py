@@ -31,10 +31,10 @@ def test_the_gaps_are_filled_to_within_the_noise(matrix, batched, unit, device, 
 def test_each_form_and_going_on_give_one_model(matrix):
     table = matrix[1].round().index_fill(0, torch.tensor(149), torch.nan)  # With stored zeros and an empty row.
     rows, columns = (~table.isnan()).nonzero(as_tuple=True)
-    expected = linear.low_rank(table, rank=3, epochs=4, seed=0)
+    expected = linear.low_rank(table, rank=3, l2=0.02, epochs=4, seed=0)
     stored = scipy.sparse.coo_array((table[rows, columns], (rows, columns)), table.shape)
     start = linear.low_rank(
-        (rows.int(), columns.numpy(), table[rows, columns]), shape=(150, 120), rank=3, epochs=1, seed=0
+        (rows.int(), columns.numpy(), table[rows, columns]), shape=(150, 120), rank=3, l2=0.02, epochs=1, seed=0
     )
     assert torch.equal(completed(linear.low_rank(stored, rank=3, epochs=3, resume=start)), completed(expected))
     assert not expected.model.row_factors[149].any()
@@ -71,32 +71,32 @@ def held_out_errors(users, items, values, **options):
     return np.abs(solution.predict((users[:1000], items[:1000])) - values[:1000])
 
 
-@pytest.fixture(params=["compiled", "batched"])
-def _each_loop(request, monkeypatch):
+@pytest.fixture(params=["variational", "compiled", "batched"])
+def method(request, monkeypatch):
     if request.param == "batched":
         monkeypatch.setattr(_low_rank, "_compiled", _low_rank._in_batches)
+    return {} if request.param == "variational" else {"l2": 0.02}
 
 
-@pytest.mark.usefixtures("_each_loop")
-def test_one_wild_value_is_reported_and_spares_the_other_rows_and_columns():
+def test_one_wild_value_is_reported_and_spares_the_other_rows_and_columns(method):
     users, items, scores = ratings()
     values = 50 + scores
     values[-1] = 9999
     with pytest.warns(UserWarning, match="outliers, such as 9999"):
-        errors = held_out_errors(users, items, values)
+        errors = held_out_errors(users, items, values, **method)
     is_apart = (users[:1000] != users[-1]) & (items[:1000] != items[-1])
     assert np.sqrt(np.square(errors[is_apart]).mean()) < 2 * 0.3
 
 
-@pytest.mark.usefixtures("_each_loop")
 @pytest.mark.filterwarnings("ignore:observed has outliers")
-def test_skewed_counts_are_fitted():
+def test_skewed_counts_are_fitted(method):
     users, items, scores = ratings()
     counts = np.random.default_rng(0).poisson(np.exp(scores))
-    assert held_out_errors(users, items, counts).mean() < 0.7 * np.abs(counts[:1000] - counts[1000:].mean()).mean()
+    errors = held_out_errors(users, items, counts, **method)
+    assert errors.mean() < 0.7 * np.abs(counts[:1000] - counts[1000:].mean()).mean()
 
 
-@pytest.mark.usefixtures("_each_loop")
+@pytest.mark.usefixtures("method")
 def test_a_step_that_is_far_too_long_is_cut_short():
     assert held_out_errors(*ratings(), lr=5).mean() < 2 * 0.3
 
@@ -120,27 +120,27 @@ def test_a_frame_of_ratings_has_any_ids(frame, fitted):
     kept = frame[1000:]
     for form in (kept.astype({"user": "category", "item": "Int64"}), [kept.user.tolist(), kept.item, kept.rating]):
         np.testing.assert_array_equal(linear.low_rank(form, rank=4, seed=0).predict(held), predictions)
-    start = linear.low_rank(kept, rank=4, epochs=5, seed=0)
-    longer = linear.low_rank(kept[["item", "rating", "user"]], rank=4, epochs=15, resume=start)
+    start = linear.low_rank(kept, rank=4, seed=0, callback=lambda solution: len(solution.history) == 5)
+    longer = linear.low_rank(kept[["item", "rating", "user"]], rank=4, resume=start)
     np.testing.assert_array_equal(longer.predict(held), predictions)
 
 
 def test_a_list_and_a_frame_of_whole_numbers_are_triples():
     users, items, values = ratings()
     for form in ([users, items, values], pandas.DataFrame(np.column_stack([users, items, values]))):
-        assert linear.low_rank(form, epochs=1).model.row_factors.shape == (200, 16)
+        assert linear.low_rank(form).model.row_factors.shape == (200, 16)
 
 
 def test_a_frame_with_gaps_is_a_matrix():
     table = pandas.DataFrame({"a": [1, 2, None, 5], "b": [1, 3, 3, 4], "c": [2, None, 3, 5]})
-    assert linear.low_rank(table, epochs=1).model.column_ids.tolist() == [0, 1, 2]
+    assert linear.low_rank(table).model.column_ids.tolist() == [0, 1, 2]
 
 
 def test_what_could_be_ratings_or_a_matrix_is_not_guessed(frame):
     with pytest.raises(ValueError, match="select the three of user, item and rating"):
         linear.low_rank(frame.assign(time=0))
     with pytest.warns(UserWarning, match="read as a matrix with no gaps"):
-        linear.low_rank(np.column_stack(ratings()), epochs=1)
+        linear.low_rank(np.column_stack(ratings()))
 
 
 def test_unseen_ids_are_predicted_from_the_biases(fitted):
@@ -148,7 +148,7 @@ def test_unseen_ids_are_predicted_from_the_biases(fitted):
     user, item = model.row_ids[3], model.column_ids[7]
     expected = model.mean + torch.stack([model.column_bias[7], model.row_bias[3], 0 * model.mean])
     torch.testing.assert_close(model(["new", user, None], [item, 5, 5]), expected)
-    model = linear.low_rank(ratings(), epochs=1).model
+    model = linear.low_rank(ratings()).model
     torch.testing.assert_close(model([-1, 200], [7]), (model.mean + model.column_bias[7]).expand(2))
 
 

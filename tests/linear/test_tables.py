@@ -197,7 +197,8 @@ def test_the_default_device_is_not_used(data, form):
         fits += [fit(table, labels, sample_weight=labels + 1, **options) for fit in DEFAULT_L2]
         fits += [linear.svm(iter([(table, labels)] * 7), class_weight={0: 2}, **options)]
         assert all(len(each.predict(table)) == 90 for each in fits)
-        fits += [linear.low_rank(each, epochs=2, seed=0) for each in (table, (["u", "v"], ["i", "j"], [1, 2]))]
+        fits += [linear.low_rank(table, seed=0), linear.low_rank(table, l2=0.02, epochs=2, seed=0)]
+        fits += [linear.low_rank((["u", "v"], ["i", "j"], [1, 2]), seed=0)]
         assert sorted(fits[-1].model.top("u")[0]) == ["i", "j"]
         assert fits[-2].predict(([0], [1])).shape == (1,)
         return [each.objective for each in fits]

@@ -13,10 +13,10 @@ from .._data.frames import column_names, is_frame, is_series, match_columns
 from .._data.rows import as_table, as_tensor
 from .._warn import warn
 from ._ids import UNSEEN, Ids
+from ._modules import LowRank
 
-_MOST_LOG_COLUMNS = (
-    8  # A frame that starts with two columns of ids, and has no more than this, may be a log of ratings.
-)
+_MOST_LOG_COLUMNS = 8  # A frame of up to so many, which starts with two columns of ids, may be a log of ratings.
+_MOST_SPREAD_RATIO = 20
 
 
 @dataclass
@@ -44,6 +44,8 @@ class Entries:
         if is_frame(observed) and _holds_triples(observed):
             triples = [column for _, column in observed.items()]
             return replace(cls._from_ids(triples, shape, known), names=column_names(observed))
+        if is_frame(observed):
+            _warn_of_numbered_labels(observed)
         if not _is_three_sequences(observed):
             return cls._from_matrix(as_table(observed, "observed"))
         if known is not None or not (_is_numeric(observed[0]) and _is_numeric(observed[1])):
@@ -67,6 +69,7 @@ class Entries:
                     f"observed, of shape {tuple(table.shape)}, is read as a matrix with no gaps; if it lists rows, "
                     "columns and values, pass them as a tuple of three, or as a frame"
                 )
+        _warn_of_mixed_units(table)
         rows, columns = (~table.isnan()).nonzero(as_tuple=True)
         return cls._from_indices(rows, columns, table[rows, columns], table.shape)
 
@@ -113,6 +116,39 @@ class Entries:
 
     def standardised(self, mean: float, spread: float) -> "Entries":
         return replace(self, values=(self.values - mean).div_(spread))
+
+    def restore_units(self, model: LowRank, mean: float, spread: float) -> None:
+        """Turn a model of the `standardised` entries into one of these, with their ids."""
+        for parameter in model.parameters():
+            parameter.mul_(spread ** (1 / parameter.ndim))
+        model.mean.fill_(mean)
+        model._ids = self.ids
+
+
+def _warn_of_numbered_labels(frame: Any) -> None:
+    """A pivot table's ids, if they are numbers, would be taken for positions when the model is called."""
+    for labels in (frame.columns, frame.index):
+        is_axis_of_ids = labels is frame.columns or labels.name is not None
+        if is_axis_of_ids and labels.dtype.kind in "iu" and (labels != np.arange(len(labels))).any():
+            warn(
+                f"observed is read as a matrix, so the model takes positions from 0, not labels such as {labels[-1]}; "
+                "to use the labels, pass observed.stack().dropna().reset_index(), or else pass observed.to_numpy()"
+            )
+            return
+
+
+def _warn_of_mixed_units(table: Tensor) -> None:
+    """All entries share one level of noise, so a column in small units would be filled with the errors of the rest."""
+    if len(table) < 20 or not table.numel():
+        return
+    sample = table[:: 1 + len(table) // 1000].float()
+    spreads = (sample - sample.nanmedian(0).values).abs().nanmedian(0).values
+    spreads = spreads[spreads > 0]
+    if len(spreads) and spreads.max() > _MOST_SPREAD_RATIO * spreads.median():
+        warn(
+            f"observed has columns of very different spreads, {float(spreads.max()):.3g} beside "
+            f"{float(spreads.median()):.3g}, and the small ones will be filled badly; standardise each column first"
+        )
 
 
 def _is_numeric(sequence: Any) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,12 @@ from ._epochs import Callback, Epochs, Fit
 from ._fitting import check_identity, check_resumable, history_of
 from ._modules import LowRank
 from ._solution import Record, Solution
+from ._variational import Beliefs, VariationalFit
 
+_MOST_EPOCHS = 1000
+_TOL = 2e-4
+_SGD_EPOCHS = 20
+_SGD_L2 = 0.02
 _STEP = 0.04  # For values of unit spread.
 _STEADY_STEPS = 200  # The step has halved once a row or column has had about this many.
 _MOST_GAIN = 0.5  # A step removes at most about this fraction of its entry's error.
@@ -49,22 +54,25 @@ def low_rank(
     *,
     rank: int = 16,
     shape: tuple[int, int] | None = None,
-    l2: float = 0.02,
+    l2: float | None = None,
     bias: bool = True,
-    lr: float = _STEP,
-    epochs: int = 20,
+    lr: float | None = None,
+    epochs: int | None = None,
     tol: float | None = None,
     resume: Solution | None = None,
     seed: int | None = None,
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Solution:
-    """Fit a `LowRank` model to the observed entries of a matrix, by SGD.
+    """Fit a `LowRank` model to the observed entries of a matrix.
+
+    By default it learns the noise and the penalties from the entries, by variational Bayes, and drops the factors that
+    they do not support. Given `l2` or `lr`, it runs SGD, which is quicker but must be tuned on held-out entries.
 
     The values are first standardised, by the mean and spread of all but their far outliers, so `l2`, `lr` and the
-    objective do not depend on their units. An entry's loss is half its squared error, plus l2 / 2 times the squares of
-    the factors and biases that it uses. A row or column with no entry has factors of 0. Arguments that are not listed
-    are as for `svm`.
+    objective do not depend on their units. The objective is the mean of half an entry's squared error, plus for SGD
+    l2 / 2 times the squares of the factors and biases that it uses. A row or column with no entry has factors of 0.
+    Arguments that are not listed are as for `svm`.
 
     Args:
         observed: A frame of (user, item, rating), with ids of any kind; a tuple or list (rows, columns, values), in
@@ -72,36 +80,50 @@ def low_rank(
             included; or a dense one with NaN in the gaps.
         rank: The length of a row's factors.
         shape: For indices; by default just large enough.
+        l2: The penalty of SGD; 0.02 if only `lr` is given.
         bias: Fit a mean, and a bias for each row and column.
-        lr: The step of the first epoch. It then falls as 1 / (1 + steps for each row or column / 200). A step that
-            would overshoot its entry is cut short.
-        epochs: The most passes.
-        tol: Stop once two epochs in a row have changed the objective by less than this fraction of it.
+        lr: SGD's step in the first epoch; 0.04 if only `l2` is given. It then falls as 1 / (1 + steps for each row or
+            column / 200). A step that would overshoot its entry is cut short.
+        epochs: The most passes. By default SGD makes 20, and variational Bayes runs to a `tol` of 2e-4.
+        tol: Stop once two epochs in a row have changed the bound on the evidence by less than so many nats an entry,
+            or for SGD the objective by less than this fraction of it.
 
     Example:
         >>> table = torch.outer(torch.arange(1.0, 21), torch.arange(1.0, 21))
         >>> table[9, 9] = torch.nan
-        >>> round(low_rank(table, rank=2, l2=0, epochs=200, seed=0).model(9, 9).item())
+        >>> round(low_rank(table, rank=2, seed=0).model(9, 9).item())
         100
     """
     loop = Epochs(epochs, tol, callback, progress)
     if resume is not None:
         check_resumable(resume)
-        if not isinstance(resume._state, _Progress):
+        if not isinstance(resume._state, _Progress | Beliefs):
             raise ValueError("resume must come from low_rank, and not by way of a file, which holds only the model")
     entries = Entries.read(observed, shape, resume.model._ids if resume else None, resume.columns if resume else None)
+    is_sgd = l2 is not None or lr is not None or (resume is not None and isinstance(resume._state, _Progress))
     identity = {
         "shape": entries.shape,
         "rank": check_count("rank", rank),
-        "l2": check_number("l2", l2, at_least=0),
+        "l2": check_number("l2", _SGD_L2 if l2 is None else l2, at_least=0) if is_sgd else None,
         "bias": bool(bias),
-        "lr": check_number("lr", lr, above=0),
+        "lr": check_number("lr", _STEP if lr is None else lr, above=0) if is_sgd else None,
         "device": entries.values.device,
     }
+    usual, has_outliers = _without_outliers(entries.values, is_sgd)
     if resume is None:
-        return loop.run(_LowRankFit(entries, _start(entries, identity, resolve_seed(seed)), []))
-    check_identity(resume, identity)
-    return loop.run(_LowRankFit(entries, copy.deepcopy(resume._state), history_of(resume)))
+        mean = float(usual.mean()) if bias else 0.0
+        spread = float((usual - mean).square().mean().sqrt()) or 1.0
+        state: Any = (_start if is_sgd else Beliefs.start)(entries, identity, resolve_seed(seed), mean, spread)
+    else:
+        check_identity(resume, identity)
+        state = copy.deepcopy(resume._state)
+    if is_sgd:
+        return replace(loop, limit=epochs or _SGD_EPOCHS).run(_LowRankFit(entries, state, history_of(resume)))
+    if has_outliers:  # They would pass for so much noise that every factor was dropped.
+        entries = replace(entries, values=entries.values.clamp(usual.min(), usual.max()))
+    if epochs is None:
+        loop = replace(loop, limit=_MOST_EPOCHS, tol=tol or _TOL)
+    return loop.run(VariationalFit(entries, state, history_of(resume), is_checked=resume is None and callback is None))
 
 
 class _LowRankFit(Fit):
@@ -126,46 +148,43 @@ class _LowRankFit(Fit):
     def solution(self) -> Solution:
         state = self.state
         model = copy.deepcopy(state.model).requires_grad_()
-        for parameter in model.parameters():
-            parameter.mul_(state.spread ** (1 / parameter.ndim))
-        model.mean.fill_(state.mean)
-        model._ids = self.entries.ids
+        self.entries.restore_units(model, state.mean, state.spread)
         squared_errors = self.descend(0.0, 0)  # A step of 0 measures and moves nothing.
         penalty = state.identity["l2"] * _squared_uses(state.model, self.entries)
         objective = (squared_errors + penalty) / (2 * len(self.entries.values))
         return Solution(model, objective, self.history, None, state, columns=self.entries.names)
 
 
-def _start(entries: Entries, identity: dict[str, Any], seed: int) -> _Progress:
+def _start(entries: Entries, identity: dict[str, Any], seed: int, mean: float, spread: float) -> _Progress:
     values = entries.values
     generator = derive_generator(seed, "factors")
     model = LowRank(*entries.shape, identity["rank"], device=values.device, dtype=values.dtype).requires_grad_(False)
     for factors, counts in zip((model.row_factors, model.column_factors), entries.counts, strict=True):
         factors.copy_(_INITIAL_SD * torch.randn(factors.shape, generator=generator, device="cpu"))
         factors.mul_(counts[:, None] > 0)
-    usual = _without_outliers(values)
-    mean = float(usual.mean()) if identity["bias"] else 0.0
-    return _Progress(model, identity, seed, mean, float((usual - mean).square().mean().sqrt()) or 1.0)
+    return _Progress(model, identity, seed, mean, spread)
 
 
-def _without_outliers(values: Tensor) -> Tensor:
-    """One wild value would inflate the spread until the penalty flattened everything else."""
+def _without_outliers(values: Tensor, is_sgd: bool) -> tuple[Tensor, bool]:
+    """Return the usual values, and whether the rest outweigh them. One wild value would flatten everything else."""
     sample = values[:: 1 + len(values) // 10_000].cpu().numpy()
     low = float(np.quantile(sample, 0.01, method="higher"))
     high = float(np.quantile(sample, 0.99, method="lower"))
     if high <= low:
-        return values
+        return values, False
     is_usual = (values >= low - _FENCE * (high - low)) & (values <= high + _FENCE * (high - low))
     if is_usual.all():
-        return values
+        return values, False
     usual = values[is_usual]
-    if values.var() > 4 * usual.var():
+    has_outliers = bool(values.var() > 4 * usual.var())
+    if has_outliers:
+        outcome = "will distort the predictions for their rows and columns" if is_sgd else "are clipped to the rest"
         warn(
             f"observed has outliers, such as {float(values[(values - low).abs().argmax()]):g} where most values lie "
-            f"from {low:.3g} to {high:.3g}, and they will distort the predictions for their rows and columns; drop "
-            "them if they are codes or slips, and take numpy.log1p of counts"
+            f"from {low:.3g} to {high:.3g}, and they {outcome}; drop them if they are codes or slips, "
+            "and take numpy.log1p of counts"
         )
-    return usual
+    return usual, has_outliers
 
 
 def _squared_uses(model: LowRank, entries: Entries) -> float:

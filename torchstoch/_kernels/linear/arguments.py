@@ -121,3 +121,25 @@ class FactorSettings(NamedTuple):
     l2: float
     bias_rate: float
     most_gain: float
+
+
+class Runs(NamedTuple):
+    """The observed entries of a matrix by row: where each row starts, and each entry's column and value."""
+
+    starts: Indices
+    partners: NDArray[np.uint32]
+    values: Reals
+
+
+class Posterior(NamedTuple):
+    """What is known of the rows, or of the columns, of a low-rank model. The bias comes first, then the factors.
+
+    Attributes:
+        means: Of shape (rows, 1 + rank).
+        variances: Of the same shape.
+        priors: The variance that each has before its entries are seen, of shape (1 + rank,).
+    """
+
+    means: Reals
+    variances: Reals
+    priors: Reals

@@ -82,6 +82,7 @@ def descend_blocks(
             ahead = min(at + _ENTRIES_AHEAD, len(pairs) - 1)
             prefetch(model.row_factors, (pairs[ahead, 0],))
             prefetch(model.column_factors, (pairs[ahead, 1],))
+            prefetch(model.row_bias, (pairs[ahead, 0],))
             error = _step(model, pairs[at, 0], pairs[at, 1], entries.values[at], settings)
             total += np.float64(error) ** 2
         squared_errors[block] = total
