@@ -170,12 +170,12 @@ def _without_outliers(values: Tensor, is_sgd: bool) -> tuple[Tensor, bool]:
     sample = values[:: 1 + len(values) // 10_000].cpu().numpy()
     low = float(np.quantile(sample, 0.01, method="higher"))
     high = float(np.quantile(sample, 0.99, method="lower"))
-    if high <= low:
+    floor = low - _FENCE * (high - low)
+    ceiling = high + _FENCE * (high - low)
+    least, greatest = values.aminmax()
+    if high <= low or (floor <= least and greatest <= ceiling):
         return values, False
-    is_usual = (values >= low - _FENCE * (high - low)) & (values <= high + _FENCE * (high - low))
-    if is_usual.all():
-        return values, False
-    usual = values[is_usual]
+    usual = values[(values >= floor) & (values <= ceiling)]
     has_outliers = bool(values.var() > 4 * usual.var())
     if has_outliers:
         outcome = "will distort the predictions for their rows and columns" if is_sgd else "are clipped to the rest"
