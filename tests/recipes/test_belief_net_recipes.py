@@ -11,6 +11,9 @@ def test_the_sampled_net_beats_independent_pixels_and_can_complete_digits(run_re
     with pytest.raises(SystemExit, match="holds an earlier run"):
         run_recipe("mnist-sbn", *flags, pictures=[])
     flags = "--model", str(tmp_path / "model.pt"), "--digits", "100", "--steps", "20"
+    with pytest.raises(SystemExit, match="holds the results of mnist-sbn"):
+        run_recipe("mnist-inpaint", *flags, pictures=[])
+    (tmp_path / "metrics.json").unlink()
     errors = run_recipe("mnist-inpaint", *flags, pictures=["inpaint"])["squared_error"]
     assert max(errors["model"], errors["nearest_neighbours"]) < errors["pixel_mean"]
 
