@@ -201,3 +201,15 @@ def test_tuning_copes_with_unequal_scales_and_few_chains_or_many_coordinates(ker
     assert (trace.mean() / trace.mcse()).abs().median() < MOST_STANDARD_ERRORS / 2
     assert (trace.std() / scales).log().abs().max() < np.log(2)
     assert 0.1 < trace.acceptance_rate < 0.97
+
+
+def test_nuts_is_exact_where_it_ends_before_the_u_turn():
+    """In 100 dimensions, seven steps of 0.38 fall just short of a U-turn, which would take fifteen."""
+    kernel = mcmc.NUTS()
+    state = kernel.init(lambda x: -x.square().sum(1) / 2, torch.randn(2000, 100), warmup=0)
+    state.tuning["log_step"].fill_(0.38).log_()
+    for _ in range(15):
+        state, info = kernel.step(state)
+    assert info.statistics["n_steps"].median() == 7
+    assert fits(state.position.square().sum(1), stats.chi2(100))
+    assert not fits(state.position.square().sum(1), stats.chi2(103))

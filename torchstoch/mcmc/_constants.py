@@ -76,6 +76,14 @@ class Lengths(NamedTuple):
     least_credit: float = -10.0
 
 
+class Turns(NamedTuple):
+    """When `NUTS` ends a trajectory before its U-turn. The momenta at its ends must be opposed beyond chance."""
+
+    revision: int = 1
+    opposed_cosine: float = 0.5  # A third of an orbit.
+    standard_errors: float = 2.0
+
+
 class Walks(NamedTuple):
     """The steps of `Metropolis`."""
 
@@ -120,6 +128,7 @@ SCOUTING = Scouting()
 METRICS = Metrics()
 TRAJECTORIES = Trajectories()
 LENGTHS = Lengths()
+TURNS = Turns()
 WALKS = Walks()
 RESTARTS = Restarts()
 LADDERS = Ladders()

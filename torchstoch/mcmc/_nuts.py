@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from .._checks import check_count
 from ._adaptation import Adaptation, acceptance_error, adapt_metric, metric_of
-from ._constants import TRAJECTORIES
+from ._constants import TRAJECTORIES, TURNS, named
 from ._hamiltonian import Hamiltonian, is_early
 from ._integrator import Dynamics, Phase, Point
 from ._kernel import Info, State, TrajectoryInfo, Tuning
@@ -23,7 +23,8 @@ class NUTS(Hamiltonian):
 
     It is the kernel for a few chains, and for densities whose curvature varies from place to place. Every chain waits
     for the longest trajectory, so with many chains `HMC` is faster. This is the multinomial form that Stan uses
-    (Hoffman and Gelman 2014; Betancourt 2017). The chains share one metric, which is tuned as for `HMC`.
+    (Hoffman and Gelman 2014; Betancourt 2017), except that past 16 coordinates a trajectory also ends once the momenta
+    at its ends are opposed. The chains share one metric, which is tuned as for `HMC`.
 
     Args:
         target_acceptance: The mean probability of acceptance to tune for. Raise it toward 1 if there are divergences.
@@ -36,6 +37,10 @@ class NUTS(Hamiltonian):
     def __init__(self, *, target_acceptance: float = 0.8, max_depth: int = 10, compile: bool = False) -> None:
         super().__init__(target_acceptance, compile)
         self.max_depth = check_count("max_depth", max_depth)
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments and constants that decide the draws."""
+        return super().settings() | named(TURNS)
 
     def start_tuning(self, state: State) -> Tuning:
         """Return the first `tuning` of `state`, which is refused if its gradient is not finite."""
@@ -189,6 +194,13 @@ class _Trajectory:
             ends += [inner.first, outer.first, inner.last, outer.last]
             totals += 2 * [inner.total + outer.first] + 2 * [outer.total + inner.last]
         self.is_growing = self.is_growing & (torch.linalg.vecdot(torch.stack(ends), torch.stack(totals)).amin(0) > 0)
+        # With many coordinates and a good metric, all trajectories turn at one time. If a doubling ends just short of
+        # that, the next would nearly close the orbit, at twice the cost. Like the U-turn, this test reads the same in
+        # both directions, so the draws stay exact.
+        size = whole.first.shape[1]
+        opposed = TURNS.opposed_cosine * size + TURNS.standard_errors * math.sqrt(size)
+        if depth and opposed < size:
+            self.is_growing = self.is_growing & (torch.linalg.vecdot(whole.first, whole.last) > -opposed)
         return whole
 
 
