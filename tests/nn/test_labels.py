@@ -1,5 +1,8 @@
 """Labels in the top RBM, and classifiers that are made from a net."""
 
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import enumeration
 import numpy as np
 import pytest
@@ -99,3 +102,18 @@ def test_an_adversarial_step_crosses_a_linear_boundary_squarely():
     assert abs(lengths.mean() - 1.5) < 5 * (0.75 / 4000) ** 0.5
     assert net.training
     assert net.weight.grad is None
+
+
+def test_fine_tuning_in_two_threads_gives_what_it_gives_alone():
+    images, labels = examples(200)
+    start = nn.Sequential(nn.Dropout(0.2), nn.Linear(12, 3))
+
+    def tuned(seed):
+        classifier = copy.deepcopy(start)
+        fine_tune(classifier, images, labels, epochs=10, seed=seed, progress=False)
+        return classifier[1].weight
+
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(tuned, range(2)))
+    assert all(torch.equal(weight, tuned(seed)) for seed, weight in enumerate(together))
+    assert not torch.equal(*together)
