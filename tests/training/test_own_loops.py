@@ -3,12 +3,13 @@
 import copy
 
 import enumeration
+import numpy as np
 import pytest
 import torch
 
 from torchstoch.nn import DBN, RBM
 from torchstoch.optim import CenteredAdam, PolyakAveraging
-from torchstoch.training import PCD
+from torchstoch.training import PCD, fit
 
 BATCH = enumeration.draw_rows(enumeration.teacher(), 100)
 
@@ -99,3 +100,27 @@ def test_scales_from_one_batch_bring_a_warning():
     trainer = PCD(RBM(3, 4, visible="gaussian"))
     trainer.start(data)
     trainer.step(data[:10])
+
+
+def test_the_state_of_another_optimizer_is_refused():
+    rbm = RBM(8, 4)
+    trainer = PCD(rbm, PolyakAveraging(torch.optim.Adam(rbm.parameters())))
+    trainer.step(BATCH)
+    with pytest.raises(ValueError, match="from PolyakAveraging of Adam, and this optimizer is Adam"):
+        PCD(rbm, torch.optim.Adam(rbm.parameters())).load_state_dict(trainer.state_dict())
+
+
+def scheduled(parameters):
+    optimizer = torch.optim.SGD(parameters, 0.1)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+    optimizer.register_step_post_hook(lambda *_: scheduler.step())
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [(scheduled, "has a scheduler"), (lambda each: torch.optim.SGD(each, np.float64(0.1)), "lr is a numpy.float64")],
+)
+def test_an_optimizer_that_could_not_resume_is_refused_before_training(make, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        fit(RBM(8, 4), BATCH, optimizer=make, checkpoint=tmp_path / "run.pt")

@@ -13,6 +13,7 @@ from ..optim import CenteredAdam
 from ..optim._wrapper import Wrapper
 
 _PLAIN = (bool, int, float, str, type(None))
+_STORABLE = (*_PLAIN, Tensor, torch.nn.Parameter, torch.dtype, torch.device)
 
 
 def _layers(optimizer: Optimizer) -> list[Optimizer]:
@@ -70,9 +71,26 @@ def _is_plain(value: Any, kinds: tuple[type, ...]) -> bool:
     return type(value) in kinds
 
 
+def class_names(optimizer: Optimizer) -> str:
+    """Return the classes of an optimizer's wrappers and of its rule, which decide the form of its state."""
+    return " of ".join(type(layer).__name__ for layer in _layers(optimizer))
+
+
 def check_storable(state: dict[str, Any]) -> None:
-    """Refuse an optimizer's state that a checkpoint, which runs no code, could not load."""
-    if not _is_plain(state, (*_PLAIN, Tensor, torch.nn.Parameter, torch.dtype, torch.device)):
+    """Refuse an optimizer's state that a checkpoint, which runs no code, could not load or resume from."""
+    for group in state["param_groups"]:
+        if "initial_lr" in group:
+            raise ValueError(
+                "optimizer has a scheduler, whose state a checkpoint cannot hold, so a resumed run would differ; "
+                "use DecayingSGD, which schedules itself, or a loop over PCD, or leave out checkpoint"
+            )
+        for name, value in group.items():
+            if not _is_plain(value, _STORABLE):
+                raise ValueError(
+                    f"optimizer's {name} is a {type(value).__module__}.{type(value).__name__}, which a checkpoint "
+                    "could not load; give a plain Python value, as by float(...)"
+                )
+    if not _is_plain(state, _STORABLE):
         raise ValueError(
             "optimizer keeps objects other than tensors and plain values in its state_dict, so a checkpoint could "
             "not be loaded; leave out checkpoint, or use another optimizer"

@@ -21,7 +21,7 @@ from ..nn._belief_net import JOINT, layer_stage
 from ._edits import EditWatch
 from ._inputs import check_trainable, training_rows
 from ._monitor import Probe, is_sound
-from ._optimizers import best_weights
+from ._optimizers import best_weights, class_names
 from ._schedule import Schedule
 from ._settings import (
     ETA,
@@ -246,6 +246,7 @@ class PCD:
             "draws": self._draws,
             "schedule": asdict(self._trainer.schedule),
             "weight_decay": self._trainer.weight_decay,
+            "optimizer": class_names(self._trainer.optimizer),
             "trainer": self._trainer.state_dict(),
         }
 
@@ -255,6 +256,8 @@ class PCD:
             raise ValueError("state is not from PCD.state_dict, or is from a later release; upgrade torchstoch")
         if state["stage"] != self.stage:
             raise ValueError(f"state is of stage {state['stage']!r}; build this PCD with stage={state['stage']!r}")
+        if state["optimizer"] != (own := class_names(self._trainer.optimizer)):
+            raise ValueError(f"state is from {state['optimizer']}, and this optimizer is {own}; build it as it was")
         constants = Constants(**state["schedule"]["constants"])
         self._trainer.load_state_dict(state["trainer"])
         self._trainer.schedule = Schedule(**state["schedule"] | {"constants": constants})
