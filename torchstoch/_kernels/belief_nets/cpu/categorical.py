@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from ...simd.blocks import block_bounds
 from ...simd.compiler import inline, serial, threaded
-from ...simd.lanes import WIDTH, load, store
+from ...simd.lanes import WIDTH, Lanes, bits_less, full, load, store, where_less
 from ...simd.logistic import decay
 from ...simd.philox import Key, uniform
+from .packing import transpose_block
 from .sparse import NEVER_ON, Floats, Lists, Projection, Words, compute_fields, empty_lists, list_active
 
-_BLOCK_ROWS = 32  # Whole rows of fields are kept, so fewer of them fit in cache than in the binary kernels.
+_BLOCK_ROWS = WIDTH  # Whole rows of fields are kept, and `sample` gives each a lane.
 
 
 class Columns(NamedTuple):
@@ -67,13 +68,6 @@ def _whole_fields(layer: Projection, lists: Lists, tile_fields: Floats, fields: 
 
 
 @inline
-def _temper(tempering: Tempering, component: int, fields: Floats, row: int) -> None:
-    for at in range(0, fields.shape[1], WIDTH):
-        base = load(tempering.bases, (component, at))
-        store(fields, (row, at), base + tempering.beta * (load(fields, (row, at)) - base))
-
-
-@inline
 def _exponentiate(columns: Columns, fields: Floats, row: int, off_weights: Floats) -> None:
     """Turn a row's fields into weights of at most 1 in each column, and write those of the states with no unit on."""
     for column in range(len(columns.off_fields)):
@@ -99,41 +93,69 @@ def _total(columns: Columns, column: int, weights: Floats, row: int, off_weights
     return total
 
 
+@inline
+def _temper(tempering: Tempering, tile: int, start: int, stop: int, fields: Floats) -> None:
+    for row in range(stop - start):
+        base = load(tempering.bases, (tempering.components[start + row], tile * WIDTH))
+        store(fields, (row,), base + tempering.beta * (load(fields, (row,)) - base))
+
+
+@inline
+def _draw_column(columns: Columns, column: int, noise: Lanes, by_unit: Floats) -> None:
+    """Replace the fields of a column's units by their indicators, in all lanes at once."""
+    first = columns.starts[column]
+    last = columns.starts[column + 1] - np.uint64(1)
+    off_field = full(columns.off_fields[column])
+    peak = off_field
+    for unit in range(first, last + np.uint64(1)):
+        field = load(by_unit, (unit,))
+        peak = where_less(peak, field, field, peak)
+    off_weight = decay(off_field - peak)
+    total = off_weight
+    for unit in range(first, last + np.uint64(1)):
+        total += decay(load(by_unit, (unit,)) - peak)
+        store(by_unit, (unit,), total)
+    threshold = noise * total
+    reaches_unit = where_less(off_weight, threshold, 1, 0)
+    for unit in range(first, last):
+        passes_unit = where_less(load(by_unit, (unit,)), threshold, 1, 0)
+        store(by_unit, (unit,), reaches_unit - passes_unit)
+        reaches_unit = passes_unit
+    store(by_unit, (last,), reaches_unit)
+
+
 @threaded
 def sample(
     threads: int, layer: Projection, columns: Columns, tempering: Tempering, inputs: Words, outputs: Words, key: Key
 ) -> None:
-    """Draw each column from the softmax of its fields. `outputs` must be all off."""
-    count = len(columns.off_fields)
+    """Draw each column from the softmax of its fields.
+
+    Columns differ in length and do not fill vectors, so each block is transposed, and a lane then holds a row.
+    """
+    tiles = len(layer.panels)
     blocks = _block_count(len(inputs), threads)
     for block in prange(blocks):
         start, stop = block_bounds(block, blocks, len(inputs))
-        weights = np.empty((stop - start, len(layer.bias)), np.float32)
-        off_weights = np.zeros(-(-count // WIDTH) * WIDTH, np.float32)
-        noise = np.empty(len(off_weights), np.float32)
+        by_unit = np.empty((tiles * WIDTH, WIDTH), np.float32)
+        by_row = np.zeros((WIDTH, WIDTH), np.float32)
+        noise = np.empty((WIDTH, WIDTH), np.float32)
         lists = empty_lists(stop - start, inputs.shape[1])
         list_active(inputs, start, lists)
-        _whole_fields(layer, lists, np.empty((stop - start, WIDTH), np.float32), weights)
-        for row in range(stop - start):
+        for tile in range(tiles):
+            compute_fields(layer, tile, lists, by_row)
             if tempering.beta != 1:
-                _temper(tempering, tempering.components[start + row], weights, row)
-            _exponentiate(columns, weights, row, off_weights)
-            for tile in range(len(noise) // WIDTH):
-                store(noise, (tile * WIDTH,), uniform(key.seed, key.tick, start + row, tile))
-            for column in range(count):
-                first = columns.starts[column]
-                end = columns.starts[column + 1]
-                total = off_weights[column]
-                for unit in range(first, end):
-                    total += weights[row, unit]
-                    weights[row, unit] = total
-                # Counting the sums below the threshold takes no branch that could be mispredicted.
-                threshold = noise[column] * total
-                pick = first
-                for unit in range(first, end - np.uint64(1)):
-                    pick += np.uint64(weights[row, unit] < threshold)
-                if off_weights[column] < threshold:
-                    _turn_on(outputs, start + row, pick)
+                _temper(tempering, tile, start, stop, by_row)
+            transpose_block(by_row, (0,), by_unit, (tile * WIDTH,))
+        for column in range(len(columns.off_fields)):
+            if column % WIDTH == 0:
+                for row in range(stop - start):
+                    store(by_row, (row,), uniform(key.seed, key.tick, start + row, column // WIDTH))
+                transpose_block(by_row, (0,), noise, (0,))
+            _draw_column(columns, column, load(noise, (column % WIDTH,)), by_unit)
+        for tile in range(tiles):
+            transpose_block(by_unit, (tile * WIDTH,), by_row, (0,))
+            for row in range(stop - start):
+                outputs[start + row, tile] = bits_less(0.5, load(by_row, (row,)))
 
 
 @threaded
