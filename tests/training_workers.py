@@ -63,6 +63,12 @@ def train_in_every_way(rank, folder):
     fit(model := DBN([8, 8, 6]), data, optimizer=noisy, checkpoint=folder / "own.pt", **SETTINGS)
     results["own optimizer"] = model
 
+    codes = torch.randint(3, (1000, 1)).expand(-1, 4)  # Each process has its own rows, whose columns are equal.
+    weights = 1.0 + 2 * rank * (codes[:, 0] == 0)
+    model = RBM(4, 6, visible="categorical", categories=3)
+    fit(model, codes, mask=torch.rand(1000, 4) < 0.8, sample_weight=weights, epochs=60, seed=0, progress=False)
+    results["categorical"] = model, torch.bincount(codes[:, 0], weights)
+
     trainer, part = PCD(model := RBM(8, 8), steps=600), data[10_000:] if rank else data[:10_000]
     for _ in range(600):
         trainer.step(part[torch.randint(len(part), (100,))])

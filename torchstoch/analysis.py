@@ -162,6 +162,6 @@ def _posterior_fields(model: BeliefNet, rows: Any, seed: int | None) -> Tensor:
     backend.reseed(derive_seed(resolve_seed(seed), "substitutions"))
     visible = rows.draw(backend, rows.spread(_CHAINS))
     known = backend.draw(torch.ones(_CHAINS, rows.width))
-    draws = islice(model._clamped_sweeps(backend, visible, known, 0), _SWEEPS // 2, _SWEEPS)
+    draws = islice(model._clamped_sweeps(backend, visible, known, 0, None), _SWEEPS // 2, _SWEEPS)
     hidden = torch.cat([backend.to_tensor(each, model._widths()[1]).clone() for each in draws])
     return model._visible_fields(hidden).cpu().double()

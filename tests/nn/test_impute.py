@@ -76,3 +76,20 @@ def test_training_on_gaps_nearly_matches_whole_rows_and_beats_filling_with_means
 
     whole, filled = score(data), score(data.where(mask, data.mean(0)))
     assert whole - score(data.where(mask, torch.nan), mask=mask) < (whole - filled) / 4
+
+
+def test_few_known_values_give_each_mode_its_share(backend):
+    """Gibbs sampling alone never leaves the mode where it starts, as the 78 filled values outvote the two known."""
+    rbm = RBM(80, 2).requires_grad_(False)
+    rbm.weight.copy_(3 * torch.randn(2, 80).sign())
+    rbm.visible_bias.copy_(-rbm.weight.sum(0) / 2)
+    hidden = torch.tensor(enumeration.states(2), dtype=torch.float32)
+    fields = hidden @ rbm.weight + rbm.visible_bias
+    rbm.hidden_bias.copy_(-(rbm.weight @ torch.full((80,), 0.5)) + torch.tensor([0.7, 0.4]))
+    row = torch.cat([fields[0, :1] > 0, fields[3, 1:] > 0]).float()
+    log_joint = hidden @ rbm.hidden_bias + fields[:, :2] @ row[:2] + torch.nn.functional.softplus(fields[:, 2:]).sum(1)
+    truth = log_joint.softmax(0) @ fields[:, 2:].sigmoid()
+    result = rbm.impute(row[None], torch.arange(80) < 2, chains=100, seed=0, backend=backend)
+    unseen = float(log_joint.softmax(0)[log_joint.softmax(0) < 1e-3].sum())  # Too rare to show in the spread.
+    assert ((result.mean[0, 2:] - truth).abs() < MOST_STANDARD_ERRORS * result.stderr[0, 2:] + unseen).all()
+    assert result.stderr.max() < 0.03

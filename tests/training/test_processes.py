@@ -14,6 +14,7 @@ from training_workers import BACKENDS, SETTINGS, one_step, sorted_data, teacher,
 
 import torchstoch
 from torchstoch._processes import ProcessGroup
+from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN
 from torchstoch.training import fit
 
@@ -132,3 +133,12 @@ def test_after_one_rank_is_killed_the_recipe_fails_and_then_resumes_exactly(tmp_
     models = [torchstoch.load(tmp_path / name / "model.pt").state_dict() for name in ("broken", "unbroken")]
     torch.testing.assert_close(*models, rtol=0, atol=0)
     assert json.loads((tmp_path / "broken" / "metrics.json").read_text())["test_log_likelihood"] > -8 * np.log(2)
+
+
+def test_weighted_categories_with_gaps_are_learned_from_all_the_processes(ranks):
+    (model, counts), (other, other_counts) = (results["categorical"] for results in ranks)
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+    found = log_likelihood(model, torch.arange(3)[:, None].expand(-1, 4)).per_example.exp().float()
+    counts = counts + other_counts
+    assert found.sum() > 0.8
+    torch.testing.assert_close(found / found.sum(), counts / counts.sum(), rtol=0, atol=0.03)

@@ -1,6 +1,7 @@
 """Telling the kind of each column of a frame from its cells."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ _MOST_NUMERIC_CATEGORIES = 20
 _MOST_INFERRED_CATEGORIES = 1000
 _MOST_UNITS = 1_000_000
 _MOST_DECIMALS = 6
+_TOTAL_WORDS = {"total", "totals", "grand total", "sum"}
+_WITH_SEPARATORS = re.compile(r"[+-]?[\d.\s']+,[\d,.]+|[+-]?\d{1,3}([\s']\d{3})+(\.\d+)?")
 _ID_NAME = re.compile(r"(^|[\W_])(id|ID|Id|index)$|[a-z](Id|ID)$|^Unnamed")
 
 
@@ -41,7 +44,28 @@ def infer_schema(frame: Any, kinds: Mapping[Any, str], drop: Iterable[Any], name
             columns.append(_column(header, Cells(series, f"column {header!r} of {name}"), kinds.get(str(header))))
     if (units := sum(max(len(column.labels), 1) for column in columns)) > _MOST_UNITS:
         raise ValueError(f"{name} needs {units:,} visible units, over the limit of {_MOST_UNITS:,}; drop some columns")
+    first_cells = frame.iloc[:, 0]
+    if _plain(last := first_cells.iloc[-1]) in _TOTAL_WORDS and first_cells.isin([last]).sum() == 1:
+        warn(f"the last row of {name} begins with {last!r}, and is read as data; if it adds up the others, remove it")
     return Schema(tuple(columns))
+
+
+def _plain(label: Any) -> str:
+    """Return a label without the differences that typing and exports bring in."""
+    text = unicodedata.normalize("NFKC", str(label)).casefold()
+    return " ".join(text.split()).strip(".:\0")
+
+
+def _warn_of_look_alikes(cells: Cells, labels: list[Label]) -> None:
+    seen: dict[str, Label] = {}
+    for label in labels:
+        # Single letters and pairs, such as the genotypes Aa and aa, differ in case on purpose.
+        if len(plain := _plain(label)) > 2 and seen.setdefault(plain, label) != label:
+            warn(
+                f"{cells.name} has {seen[plain]!a} and {label!a}, which are read as two categories; "
+                "if they are one, spell them alike"
+            )
+            return
 
 
 def _column(header: Label, cells: Cells, given_kind: str | None) -> Column:
@@ -63,6 +87,8 @@ def _column(header: Label, cells: Cells, given_kind: str | None) -> Column:
     suspects = [label for label in labels if str(label).lower() in GAP_WORDS - {"none", "-"}]
     if suspects and given_kind is None:
         warn(f"{cells.name} has {suspects[0]!r}, which is read as a category; if it marks a gap, empty those cells")
+    if given_kind is None:
+        _warn_of_look_alikes(cells, labels)
     return Column(header, kind, tuple(labels))
 
 
@@ -80,15 +106,15 @@ def _infer_kind(header: Label, cells: Cells, labels: list[Label]) -> str:
         if is_whole and (counts_rows or _ID_NAME.search(str(header))):
             raise _ids_error(cells, len(labels), known, "real or categorical")
         return "gaussian"
-    if len(labels) > _MOST_NUMERIC_CATEGORIES and (len(cells.words) < len(labels) / 2 or _has_decimal_commas(cells)):
+    if len(labels) > _MOST_NUMERIC_CATEGORIES and (len(cells.words) < len(labels) / 2 or _has_separators(cells)):
         cells.numbers()  # It is a column of numbers with a flaw, and this names the place.
     if len(labels) > min(_MOST_INFERRED_CATEGORIES, max(_MOST_NUMERIC_CATEGORIES, known / 2)):
         raise _ids_error(cells, len(labels), known, "categorical")
     return "categorical"
 
 
-def _has_decimal_commas(cells: Cells) -> bool:
-    return all(re.fullmatch(r"[+-]?[\d.]+,[\d,.]+", str(cells.distinct[position])) for position in cells.words)
+def _has_separators(cells: Cells) -> bool:
+    return all(_WITH_SEPARATORS.fullmatch(str(cells.distinct[position])) for position in cells.words)
 
 
 def _ids_error(cells: Cells, distinct: int, known: int, kinds: str) -> ValueError:

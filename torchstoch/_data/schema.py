@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .cells import Cells, Label, unguarded
-from .frames import is_frame, match_columns
+from .frames import frame_numbers, is_frame, match_columns
 from .rows import as_mask
 
 _LABELS_SHOWN = 8
@@ -42,6 +42,8 @@ class Column:
 
     def encode(self, series: Any, table: str) -> NDArray[np.float64]:
         """Return the codes or values of a pandas series, with NaN in its gaps."""
+        if not self.labels and series.dtype.kind != "O":
+            return frame_numbers(series, table)
         cells = Cells(series, f"column {self.name!r} of {table}")
         if not self.labels:
             return cells.spread(cells.numbers())
@@ -108,13 +110,28 @@ class Schema:
         categories = [len(column.labels) if column.kind == "categorical" else None for column in self.columns]
         return {"visible": [column.kind for column in self.columns], "categories": categories}
 
-    def encode(self, frame: Any, name: str = "data") -> Encoded:
-        """Return a pandas `frame` as numbers. Its columns are matched by name, and messages call it `name`."""
+    def positions_in(self, frame: Any, name: str = "data") -> list[int]:
+        """Return where each column is in a pandas `frame`, which messages call `name`.
+
+        Columns are matched by name, and count by position only if one side has just the numbers 0, 1, 2 and so on.
+        """
         if not is_frame(frame):
             raise ValueError(f"{name} must be a pandas.DataFrame, got {type(frame).__name__}")
-        frame = match_columns(frame, self.names, name)
-        if frame.shape[1] != len(self.columns):
-            raise ValueError(f"{name} has {frame.shape[1]} unnamed columns, but the model has {len(self.columns)}")
+        # A file has the name 7 as "7".
+        by_text = {str(each): each for each in self.names}
+        headers = [by_text.get(str(header), header) for header in frame.columns]
+        is_numbered = [str(header) for header in headers] == list(map(str, range(len(headers))))
+        numbers = range(len(headers))
+        places = type(frame)([numbers], columns=numbers if is_numbered else headers)
+        positions = match_columns(places, self.names, name).iloc[0].tolist()
+        if len(positions) != len(self.columns):
+            raise ValueError(f"{name} has {len(positions)} unnamed columns, but the model has {len(self.columns)}")
+        return positions
+
+    def encode(self, frame: Any, name: str = "data") -> Encoded:
+        """Return a pandas `frame` as numbers. Its columns are matched by name, and messages call it `name`."""
+        positions = self.positions_in(frame, name)
+        frame = frame.iloc[:, positions]
         has_reals = any(column.kind == "gaussian" for column in self.columns)
         table = np.empty(frame.shape, np.float64 if has_reals else np.float32)
         for position, (column, (_, series)) in enumerate(zip(self.columns, frame.items(), strict=True)):
@@ -148,13 +165,14 @@ class Schema:
         return cls(tuple(Column(**column) for column in plain["columns"]), plain["is_alignment"])
 
 
-def schema_for_units(frame: Any, kinds: Sequence[str], categories: Sequence[int | None], name: str) -> Schema:
+def schema_for_units(frame: Any, kinds: Sequence[str], categories: Sequence[int | None], name: str) -> Schema | None:
     """Return the schema of a frame for a model that was built without one. Numbers are taken as they are."""
     if frame.shape[1] != len(kinds):
         raise ValueError(f"{name} has {frame.shape[1]} columns, but the model has {len(kinds)}")
     columns = []
     for (header, series), kind, size in zip(frame.items(), kinds, categories, strict=True):
-        header = header if type(header) in (str, int, float, bool) else str(header)
+        if type(header) not in (str, int, float, bool):
+            return None  # A file could not hold such a name, so these columns count by position.
         labels: list[Label] = []
         if series.dtype.kind == "O" and (size is not None or kind == "binary"):
             cells = Cells(series, f"column {header!r} of {name}")

@@ -67,10 +67,22 @@ def _sample_hidden(annealer: Annealer, summary: Mixture | None, count: int, step
             f"the samples may not have the model's own shares of its modes, as their {chains} chains are worth only "
             f"{particles.effective_size:.0f} independent draws; raise steps={steps}{hint}"
         )
+    return _resample(annealer, base, particles, count, steps)
+
+
+def _resample(annealer: Annealer, base: Base, particles: Particles, count: int, steps: int) -> States:
     backend = annealer.backend
     picks = evenly(backend, particles.log_weights.softmax(0), count)
     picks = picks[torch.randperm(count, generator=backend.cpu_generator(), device="cpu")]
     return _move_apart(annealer, base, backend.take(particles.visible, picks), steps - _annealing_steps(steps))
+
+
+def quick_draws(annealer: Annealer, summary: Mixture | None, count: int, steps: int) -> tuple[States, bool]:
+    """Return hidden states after so many `steps`, with no warning, and whether their shares can be vouched for."""
+    base, _ = survey(annealer, summary, max(1, steps // 2))
+    particles = annealer.forward(base, max(count, _LEAST_CHAINS), _annealing_steps(steps), "sampling")
+    is_even = particles.effective_size >= _LEAST_EFFICIENCY * len(particles.visible)
+    return _resample(annealer, base, particles, count, steps), is_even
 
 
 def _annealing_steps(steps: int) -> int:

@@ -14,6 +14,7 @@ from .._data.schema import Schema, schema_for_units
 from .._kernels.belief_nets import select_backend
 from .._kernels.belief_nets.interface import Backend, States
 from .._modes.mixture import Mixture
+from .._modes.pool import Pool
 from .._seeds import derive_seed, resolve_seed
 from .._units import BINARY, Units
 from ._imputation import Imputation, Imputer
@@ -218,11 +219,20 @@ class BeliefNet(nn.Module, ABC):
     # Filling in gaps.
 
     @abstractmethod
-    def _clamped_sweeps(self, backend: Backend, visible: States, known: States, warmup: int) -> Iterator[States]:
+    def _clamped_sweeps(
+        self, backend: Backend, visible: States, known: States, warmup: int, pool: Pool | None
+    ) -> Iterator[States]:
         """Yield the first hidden layer after each sweep of chains whose limit is the posterior given the known units.
 
         The gaps of `visible` hold a rough guess. The first `warmup` sweeps need only bring the chains close.
+        Chains cross between modes by way of the `pool`, which holds `_first_hidden_draws`.
         """
+
+    def _first_hidden_draws(
+        self, backend: Backend, count: int, steps: int, progress: bool
+    ) -> tuple[States, bool] | None:
+        """Return draws of the first hidden layer, and whether their shares are sure, if clamped chains need any."""
+        return None
 
     @abstractmethod
     def _visible_fields(self, hidden: Tensor) -> Tensor:
@@ -242,6 +252,8 @@ class BeliefNet(nn.Module, ABC):
         backend: str = "auto",
     ) -> Imputation:
         """Fill in the gaps of each row, by Gibbs sampling with its known units clamped.
+
+        The chains also jump to draws from the whole model, so that each mode gets its share when few values are known.
 
         Args:
             data: Rows in any form that `fit` takes. What the gaps hold, NaN included, is ignored.

@@ -12,6 +12,7 @@ from .._checks import check_count, check_finite
 from .._data.rows import as_labels, as_tensor
 from .._kernels.belief_nets.interface import Backend, States
 from .._modes.mixture import Mixture
+from .._modes.pool import SWEEPS_BETWEEN_CHOICES, Pool
 from .._modes.sampling import SampleRequest, sample_fields
 from .._units import BINARY, Units, build_units
 from ._belief_net import JOINT, BeliefNet, check_sizes, layer_stage
@@ -207,15 +208,22 @@ class DBN(BeliefNet):
     def _visible_fields(self, hidden: Tensor) -> Tensor:
         return self.generative[0](hidden.to(self._like.dtype)) if self.generative else self.top._visible_fields(hidden)
 
-    def _clamped_sweeps(self, backend: Backend, visible: States, known: States, warmup: int) -> Iterator[States]:
+    def _first_hidden_draws(self, backend: Backend, count: int, steps: int, progress: bool) -> tuple[States, bool]:
+        return self._stack().first_hidden_draws(backend, count, steps, progress)
+
+    def _clamped_sweeps(
+        self, backend: Backend, visible: States, known: States, warmup: int, pool: Pool | None
+    ) -> Iterator[States]:
         if not self.generative:
-            yield from self.top._clamped_sweeps(backend, visible, known, warmup)
+            yield from self.top._clamped_sweeps(backend, visible, known, warmup, pool)
         # The recognition weights find the right neighbourhood far sooner than single flips would.
         stack = self._stack()
         first, *later = stack.samplers(backend)
-        for _ in range(warmup // 2):
+        for sweeps_left in reversed(range(warmup // 2)):
             guess = first.up.sample(visible)
             yield guess
+            if pool is not None and sweeps_left % SWEEPS_BETWEEN_CHOICES == 0:
+                guess = pool.redraw(guess, visible, known)
             visible = backend.where(known, visible, first.down.sample(guess))
         hidden = [first.up.sample(visible)]
         for samplers in later:

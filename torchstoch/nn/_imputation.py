@@ -8,12 +8,17 @@ from torch import Tensor
 
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Backend
+from .._modes.pool import Pool
 from .._progress import Bar
+from .._warn import warn
 
 if TYPE_CHECKING:
     from ._belief_net import BeliefNet
 
 _CHUNK_ENTRIES = 2**22
+_POOL_DRAWS = 64  # For each group of chains. No two share any, so their spread shows the error from these too.
+_ENOUGH_GROUPS = 32
+_TELLING_ACCEPTANCE = 0.2  # Below this, the known values choose the mode, and the shares in the pool matter little.
 _LOOKS = 10  # At each chain, in the second half of its sweeps.
 
 
@@ -53,17 +58,42 @@ class Imputer:
         has_categories = any(self.model._units.categories(rows.columns))
         probabilities = results.new_empty(len(rows), rows.width) if has_categories else None
         size = max(1, _CHUNK_ENTRIES // (self.chains * max(self.model._widths())))
+        pool, is_even = self._pool(progress)
+        acceptance = 0.0
         with Bar(desc="imputing", total=len(rows), unit="row", delay=1, leave=False, disable=not progress) as bar:
             for picks in torch.arange(len(rows), device="cpu").split(size):
                 start = int(picks[0])
-                results[:, start : start + size], means = self._impute_some(rows, picks)
+                results[:, start : start + size], means = self._impute_some(rows, picks, pool)
+                if pool is not None:
+                    acceptance += float(pool.acceptance) * len(picks) / len(rows)
                 if probabilities is not None:
                     probabilities[start : start + size] = means
                 bar.update(len(picks))
+        if not is_even and acceptance > _TELLING_ACCEPTANCE:
+            warn(
+                "the filled values may not weigh the model's modes rightly, as the known ones leave several open and "
+                f"the chains that found their shares disagree; raise steps={self.steps}"
+            )
         results = results.unflatten(2, shape[1:])
         return Imputation(results[0], results[1], results[2], results[3:], probabilities)
 
-    def _impute_some(self, rows: Rows, picks: Tensor) -> tuple[Tensor, Tensor]:
+    @property
+    def _groups(self) -> int:
+        """The number of equal groups of chains. Each chain is one of its own, unless there are many."""
+        counts = range(min(self.chains, _ENOUGH_GROUPS), self.chains + 1)
+        return next(count for count in counts if self.chains % count == 0)
+
+    def _pool(self, progress: bool) -> tuple[Pool | None, bool]:
+        """Return the draws to which chains may jump, if the model has any, and whether their shares are sure."""
+        model = self.model
+        found = model._first_hidden_draws(self.backend, self._groups * _POOL_DRAWS, self.steps, progress)
+        if found is None:
+            return None, True
+        draws, is_even = found
+        hidden = self.backend.to_tensor(draws, model._widths()[1]).unflatten(0, (self._groups, -1))
+        return Pool(self.backend, model._units, model._visible_fields, hidden), is_even
+
+    def _impute_some(self, rows: Rows, picks: Tensor, pool: Pool | None) -> tuple[Tensor, Tensor]:
         """Return the results by column, and the mean of each unit.
 
         The first has the mean, the std, the standard error and then the draws, of shape (3 + chains, picks, columns).
@@ -74,7 +104,7 @@ class Imputer:
         width, hidden_width = model._widths()[:2]
         repeated = picks.repeat(self.chains)
         clamped = backend.draw(rows.known_units(repeated))
-        sweeps = model._clamped_sweeps(backend, rows.draw(backend, repeated), clamped, self.steps // 2)
+        sweeps = model._clamped_sweeps(backend, rows.draw(backend, repeated), clamped, self.steps // 2, pool)
         looks = range(self.steps - 1, self.steps // 2 - 1, -max(1, self.steps // (2 * _LOOKS)))
         looked_means = []
         variances = []
@@ -88,7 +118,7 @@ class Imputer:
         looked = torch.stack(looked_means)
         by_chain = looked.mean(0)
         std = (torch.stack(variances).mean(0) + looked.var((0, 1), correction=0)).sqrt()
-        stderr = by_chain.std(0) / self.chains**0.5
+        stderr = by_chain.unflatten(0, (self._groups, -1)).mean(1).std(0) / self._groups**0.5
         draws = backend.to_tensor(backend.draw_at(fields, units), width).unflatten(0, (self.chains, -1))
 
         assert rows.known is not None

@@ -1,5 +1,6 @@
 """The restricted Boltzmann machine."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from .._checks import check_count, check_finite, memory_advice
 from .._data.frames import is_frame
 from .._data.rows import as_mask, as_tensor
 from .._kernels.belief_nets.interface import Backend, Machine, States
+from .._modes.pool import SWEEPS_BETWEEN_CHOICES, Pool
 from .._modes.sampling import SampleRequest, sample_fields
 from .._units import BINARY, Units, Weights, build_units, softplus
 from ._belief_net import BeliefNet, layer_stage
@@ -224,10 +226,17 @@ class RBM(BeliefNet):
         """Return visible states as the rows that users see."""
         return self._units.values(backend.to_tensor(states, self._widths()[0]), self.weight.dtype)
 
-    def _clamped_sweeps(self, backend: Backend, visible: States, known: States, warmup: int) -> Iterator[States]:
+    def _first_hidden_draws(self, backend: Backend, count: int, steps: int, progress: bool) -> tuple[States, bool]:
+        return self._stack().first_hidden_draws(backend, count, steps, progress)
+
+    def _clamped_sweeps(
+        self, backend: Backend, visible: States, known: States, warmup: int, pool: Pool | None
+    ) -> Iterator[States]:
         machine = self._machine(backend)
-        while True:
+        for sweep in itertools.count(1):
             yield (hidden := machine.up.sample(visible))
+            if pool is not None and sweep % SWEEPS_BETWEEN_CHOICES == 0:
+                hidden = pool.redraw(hidden, visible, known)
             visible = backend.where(known, visible, machine.down.sample(hidden))
 
     def gibbs(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._checks import check_count, check_finite, memory_advice
 from .._kernels.belief_nets.interface import Backend, States
+from .._modes.pool import Pool
 from .._seeds import derive_seed, resolve_seed
 from ._belief_net import JOINT, BeliefNet, check_sizes, layer_stage
 from ._latents import Latents, annealing_path
@@ -126,7 +127,9 @@ class SigmoidBeliefNet(BeliefNet):
             latents.sweep(hidden, self.top_bias[None], visible, known, beta)
             yield hidden
 
-    def _clamped_sweeps(self, backend: Backend, visible: States, known: States, warmup: int) -> Iterator[States]:
+    def _clamped_sweeps(
+        self, backend: Backend, visible: States, known: States, warmup: int, pool: Pool | None
+    ) -> Iterator[States]:
         return (hidden[0] for hidden in self._posterior_sweeps(backend, visible, known, warmup))
 
     @torch.no_grad()

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Backend, Layer, Machine, States
+from .._modes.annealing import Annealer
 from .._modes.clusters import LEAST_ROWS, find_clusters, pick_rows
 from .._modes.mixture import Mixture
+from .._modes.sampling import quick_draws
 from .._units import Units, Weights
 from ._labels import Labels
 
@@ -87,6 +90,17 @@ class Stack:
         for samplers in self.samplers(backend):
             data = samplers.up.sample(data)
         return self.with_labels(backend, data)
+
+    def first_hidden_draws(self, backend: Backend, count: int, steps: int, progress: bool) -> tuple[States, bool]:
+        """Return `quick_draws` of the top RBM, passed down to the first hidden layer."""
+        with torch.autocast(backend.device.type, enabled=False):
+            annealer = Annealer(backend, self.top_weights, self.top_units, progress)
+            hidden, is_even = quick_draws(annealer, self.summary(backend), count, steps)
+        if self.directed:
+            hidden = self.without_labels(backend, annealer.machine.down.sample(hidden))
+            for pair in reversed(self.directed[1:]):
+                hidden = pair.samplers(backend).down.sample(hidden)
+        return hidden, is_even
 
     def summary(self, backend: Backend, rows: Rows | None = None) -> Mixture | None:
         """Return a summary of the top RBM's visible states: for `rows`, or else the one that it keeps, if it fits."""

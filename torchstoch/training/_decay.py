@@ -42,7 +42,7 @@ def is_worth_trying(model: RBM | DBN, rows: Rows, settings: Settings, processes:
     """Say whether the run is long, on few rows, and starts anew. A trained model may have seen the held-out ones."""
     is_long = settings.epochs >= _LEAST_EPOCHS and Blocks(settings, settings.epochs).steps >= LONG_RUN
     has_rows = min(processes.gather(len(_weighty(rows)))) >= _LEAST_ROWS
-    return is_long and has_rows and rows.known is None and model._is_new()
+    return is_long and has_rows and model._is_new()
 
 
 def _weighty(rows: Rows) -> Tensor:
@@ -66,7 +66,7 @@ class DecayTrials:
         self.backend = backend
         self.train = train
         self.whole = settings
-        if validation is None or validation.known is not None:
+        if validation is None:
             indices = _weighty(rows)
             generator = derive_generator(settings.seed, "held out")
             shuffle = indices[torch.randperm(len(indices), generator=generator, device="cpu")]

@@ -8,24 +8,42 @@ from torch import Tensor
 
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Backend, Layer, States
+from .._modes.pool import SWEEPS_BETWEEN_CHOICES, Pool
 from .._seeds import derive_generator
+from ..nn import RBM
 from ..nn._belief_net import BeliefNet
+from ._settings import Constants
 
-_MOST_SWEEPS = 100
-_HIDDEN_FRACTION = 0.2  # Of the known values, which are predicted from the others.
-_LOOKS = 10
+_FRESH_FACTOR = 2  # A chain that starts anew needs so many times the sweeps of one that persists.
+_LOOKS = 16
+FOLDS = 5
+_MOST_KNOWN_FOR_A_POOL = 0.5  # As a fraction. With more, the known values choose a chain's mode by themselves.
+_SCORING_DRAWS = 256
+_SCORING_STEPS = 200
+
+
+def needs_pool(rows: Rows) -> bool:
+    return rows.known_fraction < _MOST_KNOWN_FOR_A_POOL
+
+
+def pool_of(model: BeliefNet, backend: Backend, hidden: States) -> Pool:
+    """Return a pool of these draws of the model's first hidden layer."""
+    return Pool(backend, model._units, model._visible_fields, backend.to_tensor(hidden, model._widths()[1])[None])
 
 
 class Filler(NamedTuple):
-    """The two directions between the visible layer and the first hidden one."""
+    """The two directions between the visible layer and the first hidden one, and a pool if gaps are many."""
 
     backend: Backend
     up: Layer
     down: Layer
+    pool: Pool | None = None
 
     def sweep(self, data: States, known: States, hidden: States, sweeps: int) -> tuple[States, States]:
         """Return the filled rows and their hidden states, after so many clamped sweeps from `hidden`."""
-        for _ in range(sweeps):
+        for sweep in range(sweeps):
+            if self.pool is not None and sweep % SWEEPS_BETWEEN_CHOICES == 0:
+                hidden = self.pool.redraw(hidden, data, known)
             data = self.backend.where(known, data, self.down.sample(hidden))
             hidden = self.up.sample(data)
         return data, hidden
@@ -34,15 +52,7 @@ class Filler(NamedTuple):
         """Return some rows, filled by chains that start at the columns' means."""
         data = rows.draw(self.backend, picks)
         known = self.backend.draw(rows.known_units(picks))
-        return self.sweep(data, known, self.up.sample(data), fresh_sweeps(rows, sweeps))[0]
-
-
-def fresh_sweeps(rows: Rows, sweeps: int) -> int:
-    """Return how many sweeps do for these rows what `sweeps` do for nearly whole ones.
-
-    Filled values hold a chain near its start, so it moves about as fast as the fraction that is known.
-    """
-    return min(_MOST_SWEEPS, round(sweeps / max(rows.known_fraction, 1 / _MOST_SWEEPS)))
+        return self.sweep(data, known, self.up.sample(data), _FRESH_FACTOR * sweeps)[0]
 
 
 class GapChains:
@@ -66,6 +76,7 @@ class GapChains:
         backend = filler.backend
         known = backend.draw(self.rows.known_units(picks))
         data = self.rows.draw_known(backend, picks)
+        sweeps = sweeps if filler.pool is None else 1  # A choice from the pool goes further than many sweeps.
         data, hidden = filler.sweep(data, known, backend.take(self.hidden, picks), sweeps)
         if advances:
             backend.put(self.hidden, picks, hidden)
@@ -74,29 +85,49 @@ class GapChains:
 
 @torch.no_grad()
 def known_pseudo_likelihood(
-    model: BeliefNet, filler: Filler, rows: Rows, picks: Tensor, sweeps: int, seed: int
+    model: BeliefNet, filler: Filler, rows: Rows, picks: Tensor, sweeps: int, seed: int, folds: int = FOLDS
 ) -> float:
     """Estimate Σ log P(value | most of the row's other known values), over the known values, in nats a row.
 
-    The same seed hides the same values.
+    The known values are dealt into five folds, and so many `folds` are each predicted from the other four. The same
+    seed deals them alike.
     """
     assert rows.known is not None
+    known = rows.known.take(picks).cpu()
+    dealt = torch.randint(FOLDS, known.shape, generator=derive_generator(seed, "folds"), device="cpu")
+    total = 0.0
+    for fold in range(folds):
+        total += _log_probability(model, filler, rows, picks, known & (dealt == fold), known & (dealt != fold), sweeps)
+    return total * int(known.sum()) / max(int((known & (dealt < folds)).sum()), 1) / len(picks)
+
+
+def score_known_values(rbm: RBM, rows: Rows, backend: Backend) -> float:
+    """Return `known_pseudo_likelihood` of all the rows under an RBM. Every RBM gets the same folds."""
+    stack = rbm._stack()
+    machine = stack.top_machine(backend)
+    draws, _ = stack.first_hidden_draws(backend, _SCORING_DRAWS, _SCORING_STEPS, progress=False)
+    filler = Filler(backend, machine.up, machine.down, pool_of(rbm, backend, draws))
+    sweeps = Constants.filling_sweeps
+    totals = (len(picks) * known_pseudo_likelihood(rbm, filler, rows, picks, sweeps, 0) for picks in rows.pieces())
+    return sum(totals) / len(rows)
+
+
+def _log_probability(
+    model: BeliefNet, filler: Filler, rows: Rows, picks: Tensor, scored: Tensor, given: Tensor, sweeps: int
+) -> float:
+    """Return the sum over the `scored` cells of log P(cell | the `given` cells of its row)."""
     backend = filler.backend
     units = model._units.frozen(backend.cast)
-    known_cells = rows.known.take(picks).cpu()
-    noise = torch.rand(known_cells.shape, generator=derive_generator(seed, "hidden values"), device="cpu")
-    hidden_cells = known_cells & (noise < _HIDDEN_FRACTION)
-    scored = units.for_each_unit(hidden_cells.to(backend.device))
-    given = units.for_each_unit((known_cells & ~hidden_cells).to(backend.device))
-    truth = backend.to_tensor(rows.draw(backend, picks), rows.width)
+    scored = scored.to(backend.device)
+    given = units.for_each_unit(given.to(backend.device))
+    truth = backend.to_tensor(rows.draw_known(backend, picks), rows.width)
     data = backend.states_of(truth.where(given, backend.cast(rows.gap_activities)), units)
     clamped = backend.draw(given)
-    sweeps = fresh_sweeps(rows, sweeps)
-    _, hidden = filler.sweep(data, clamped, filler.up.sample(data), sweeps // 2)
+    _, hidden = filler.sweep(data, clamped, filler.up.sample(data), _FRESH_FACTOR * sweeps)
+    true_units = units.of_likeliest(torch.arange(truth.numel(), device=backend.device).view_as(truth), truth)[scored]
     looks = []
     for _ in range(_LOOKS):
-        _, hidden = filler.sweep(data, clamped, hidden, math.ceil(sweeps / (2 * _LOOKS)))
+        _, hidden = filler.sweep(data, clamped, hidden, 1)
         fields = backend.cast(model._visible_fields(backend.to_tensor(hidden, model._widths()[1])))
-        looks.append(units.of_likeliest(units.log_prob(fields, truth).where(scored, 0), truth))
-    total = float((torch.stack(looks).logsumexp(0) - math.log(_LOOKS)).sum())
-    return total * int(known_cells.sum()) / max(int(hidden_cells.sum()), 1) / len(picks)
+        looks.append(units.log_prob(fields, truth).take(true_units))
+    return float((torch.stack(looks).logsumexp(0) - math.log(_LOOKS)).sum())

@@ -9,6 +9,7 @@ from ..likelihood._estimate import Estimate
 from ..likelihood._likelihood import rough_log_likelihood
 from ..likelihood._request import Request
 from ..nn import DBN, RBM
+from ._gaps import score_known_values
 from ._run import Record
 from ._shares import Effort
 from ._stages import Stage
@@ -16,13 +17,24 @@ from ._stages import Stage
 _MOST_ROWS = 2000
 _LATENT_SAMPLES = 10
 _STANDARD_ERRORS = 2
+_LEAST_WHOLE = 0.5  # As a fraction of the rows.
 
 
 def held_out_likelihood(model: RBM | DBN, rows: Rows, backend: Backend, effort: Effort) -> Estimate:
-    """Return the log-likelihood of the `rows` of all the processes. Each anneals, and so adds to the precision."""
+    """Return the log-likelihood of the `rows` of all the processes. Each anneals, and so adds to the precision.
+
+    Under an RBM, each row with gaps would need an annealing of its own. So those rows are left out if they are few,
+    and otherwise the known values are scored by how well they predict each other.
+    """
     processes = backend.processes
     if len(rows) > _MOST_ROWS or rows.weights is not None:
         rows = rows.subset(rows.spread(_MOST_ROWS))
+    if rows.known is not None and isinstance(model, RBM):
+        is_whole = rows.known.take(rows.spread(len(rows))).all(1)
+        if min(processes.gather(float(is_whole.float().mean()))) < _LEAST_WHOLE:
+            return Estimate(processes.mean(score_known_values(model, rows, backend)), 0.0, "pseudo-likelihood")
+        rows = rows.subset(is_whole.nonzero()[:, 0])
+        rows.known = None
     estimate = rough_log_likelihood(model, rows, Request(backend, 0, "ais", *effort, False, _LATENT_SAMPLES))
     return Estimate(processes.mean(estimate.value), processes.mean(estimate.stderr), estimate.method)
 

@@ -78,9 +78,10 @@ class Probe(NamedTuple):
         assert visible_bias is not None
         machine = backend.machine(weight, hidden_bias, visible_bias, stage.units)
         backend.reseed(self.seed)
-        filler = Filler(backend, machine.up, machine.down)
+        filler = Filler(backend, machine.up, machine.down, stage.pool_for(rows))
         sweeps = stage.constants.filling_sweeps
-        return known_pseudo_likelihood(stage.model, filler, rows, rows.spread(_ROWS), sweeps, self.seed)
+        picks = rows.spread(min(_ROWS, rows.count))
+        return known_pseudo_likelihood(stage.model, filler, rows, picks, sweeps, self.seed, folds=1)
 
 
 def is_sound(stage: Stage, pseudo_likelihood: float) -> bool:

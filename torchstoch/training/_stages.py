@@ -2,23 +2,35 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from .._data.rows import Rows
-from .._kernels.belief_nets.interface import Backend, Contrast, LayerLearner, Learner, Negatives, States, widest_float
+from .._data.summary import DataSummary, Piece
+from .._kernels.belief_nets.interface import (
+    Backend,
+    Contrast,
+    Layer,
+    LayerLearner,
+    Learner,
+    Negatives,
+    States,
+    widest_float,
+)
 from .._modes.clusters import LEAST_ROWS, Clustering, find_clusters, pick_rows
 from .._modes.jumps import Jumps
 from .._modes.mixture import Mixture
+from .._modes.pool import Pool
 from .._modes.start import embed_clusters, fit_units
 from .._units import BINARY, Units, Weights
 from ..nn import DBN, RBM
 from ..nn._belief_net import JOINT, layer_stage
-from ._gaps import Filler, GapChains
+from ._gaps import Filler, GapChains, needs_pool, pool_of
 from ._settings import Constants
-from ._summary import DataSummary, Piece
 
 EXAMPLES = 4096
 """The rows that are clustered, unless a run is short."""
@@ -83,7 +95,7 @@ class Stage(ABC):
     units: Units = BINARY
     has_labels = False
     has_moving_examples = False
-    chains: States
+    chains: States = None
     gap_chains: GapChains | None = None
     depth: int
     clustering: Clustering | None = None
@@ -187,9 +199,32 @@ class Stage(ABC):
         """Return some rows, with any gaps filled by the model as it is now. A step `advances` their chains."""
         if rows.known is None:
             return rows.draw(self.backend, picks)
+        filler = self.filler._replace(pool=self.pool_for(rows))
         if self.gap_chains is not None and self.gap_chains.rows is rows:
-            return self.gap_chains.fill(self.filler, picks, self.constants.filling_sweeps, advances)
-        return self.filler.afresh(rows, picks, self.constants.filling_sweeps)
+            return self.gap_chains.fill(filler, picks, self.constants.filling_sweeps, advances)
+        return filler.afresh(rows, picks, self.constants.filling_sweeps)
+
+    def pool_for(self, rows: Rows) -> Pool | None:
+        """Return the chains, passed down to the first hidden layer, if there are any and `rows` are mostly gaps.
+
+        The two phases of a step then share their hidden states, and so most of the noise from the gaps cancels.
+        """
+        if self.chains is None or not needs_pool(rows):
+            return None
+        if not self.depth:
+            weight, _, bias = self.weights[0]
+            fields_of = partial(linear, weight=weight.detach().T, bias=bias)
+            return Pool(self.backend, self.units, fields_of, self.backend.to_tensor(self.chains, len(weight))[None])
+        hidden = self.rbm.machine.down.sample(self.chains)
+        if self.has_labels:
+            hidden = self.stack.without_labels(self.backend, hidden)
+        for layer in reversed(self._generative_layers()[1:]):
+            hidden = layer.sample(hidden)
+        return pool_of(self.model, self.backend, hidden)
+
+    @abstractmethod
+    def _generative_layers(self) -> list[Layer]:
+        """Return those below the RBM, from the visible layer up."""
 
     def labels(self, rows: Rows, picks: Tensor) -> Tensor | None:
         """Return the labels of some rows, if they have any and the stage needs them."""
@@ -283,6 +318,9 @@ class LayerStage(Stage):
         first = self.below[0] if self.below else self.rbm.machine
         return Filler(self.backend, first.up, first.down)
 
+    def _generative_layers(self) -> list[Layer]:
+        return [samplers.down for samplers in self.below]
+
     def comparisons(self, data: States, sweeps: int, labels: Tensor | None = None) -> Iterator[Comparison]:
         yield Comparison(0, self.lift(data, labels), self._advance(sweeps))
 
@@ -332,6 +370,9 @@ class JointStage(Stage):
     @property
     def filler(self) -> Filler:
         return Filler(self.backend, self.recognition[0].layer, self.generative[0].layer)
+
+    def _generative_layers(self) -> list[Layer]:
+        return [learner.layer for learner in self.generative]
 
     def comparisons(self, data: States, sweeps: int, labels: Tensor | None = None) -> Iterator[Comparison]:
         depth = len(self.recognition)
