@@ -20,6 +20,7 @@ from ._storage import folders
 from ._storage.files import PathLike, atomic_write
 
 __all__ = [
+    "add_file_flags",
     "add_resume_flags",
     "check_earlier_run",
     "check_gpu",
@@ -146,6 +147,19 @@ def prepare_gpu(device: torch.device, backend: str = "auto") -> None:
         check_gpu(device)
     except torch.OutOfMemoryError as error:
         print(f"going on with the plain path, as {error}", file=sys.stderr)
+
+
+def add_file_flags(parser: argparse.ArgumentParser) -> None:
+    """Give `parser` the argument `file`, for a table or an alignment, and the options of `tables.read`."""
+
+    def separator(text: str) -> str:
+        return "\t" if text in ("tab", "\\t") else text
+
+    add = parser.add_argument
+    add("file", type=Path, help="a table (.csv, .tsv, .npy) or an alignment (.fasta, .a2m, .sto)")
+    add("--separator", type=separator, help="between a table's cells; if not given, a comma, or a tab in .tsv")
+    add("--encoding", help="of a table's text, such as cp1252; if not given, UTF-8")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether a table's first row names its columns")
 
 
 def add_resume_flags(parser: argparse.ArgumentParser, resume: bool = True) -> None:

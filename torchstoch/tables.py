@@ -9,8 +9,9 @@ from ._data.schema import Column, Schema
 from ._data.table_files import bare_suffix, read_delimited, read_npy, write_csv
 from ._storage.files import PathLike
 from .nn import DBN, RBM
+from .nn._belief_net import check_model
 
-__all__ = ["Column", "Schema", "build_model", "infer_schema", "read", "write"]
+__all__ = ["Column", "Schema", "build_model", "infer_schema", "read", "schema_of", "write"]
 
 
 def read(
@@ -63,6 +64,13 @@ def infer_schema(
         'kg': real
     """
     return _infer_schema(frame, kinds or {}, drop, name)
+
+
+def schema_of(model: Any) -> Schema:
+    """Return the schema of `model`, or if it has none, one with columns that are numbered from 0 and hold numbers."""
+    check_model(model)
+    kinds = model._units.kinds_of(model.n_visible)
+    return model.schema or Schema(tuple(map(Column, range(len(kinds)), kinds)))
 
 
 def build_model(columns: Any, hidden: int | Sequence[int] = 100) -> RBM | DBN:

@@ -30,7 +30,9 @@ LARGE = {
     "mnist-rbm": "--hidden 4 --epochs 1",
     "mnist-sbn": "--hidden 3 2 --epochs 1 --rows 20 --test-rows 5 --ais-steps 2",
     "pegasos": "--epochs 1",
+    "protein-family": "--sites 10 --sequences 100 --hidden 4 --epochs 1",
 }
+ON_FILES = ("train", "sample", "score", "impute")
 
 
 @pytest.fixture
@@ -46,7 +48,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_no_recipe_is_left_out():
-    assert {*SMALL, *LARGE, "check-gpu"} == RECIPES
+    assert {*SMALL, *LARGE, *ON_FILES, "check-gpu"} == RECIPES
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -67,3 +69,21 @@ def test_a_recipe_runs_on_a_gpu_and_its_files_load_anywhere(proven_gpu, run, nam
     for path in [*tmp_path.glob("*.pt"), *tmp_path.glob("*.checkpoint")]:
         torch.load(path, map_location=lambda storage, place: places.add(place) or storage)
     assert places <= {"cpu"}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_commands_for_files_run_on_a_gpu(proven_gpu, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = (f"{'abc'[row % 3]},{row % 2},{row * 0.37 if row % 7 else ''}\n" for row in range(60))
+    Path("rows.csv").write_text("kind,flag,size\n" + "".join(rows))
+    for flags in (
+        "train rows.csv --hidden 4 --epochs 2",
+        "sample out/model.pt --count 5",
+        "score out/model.pt rows.csv",
+        "impute out/model.pt rows.csv",
+    ):
+        launches = proven_gpu.launches
+        monkeypatch.setattr(sys, "argv", ["torchstoch", *flags.split(), "--out", "out"])
+        main()
+        assert proven_gpu.launches > launches + 10
