@@ -9,8 +9,10 @@ from enumeration import LEAST_P_VALUE, MOST_STANDARD_ERRORS
 from scipy import stats
 from torch import _inductor
 from torch.distributions import Dirichlet, LKJCholesky, MultivariateNormal, Normal, Wishart, constraints
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchstoch import mcmc
+from torchstoch.mcmc._compiled import _cpu_decompositions
 
 pytestmark = pytest.mark.filterwarnings("ignore:the chains have not mixed", "ignore:.*diverged")
 
@@ -152,6 +154,28 @@ def test_a_compiled_run_compiles_once_and_follows_the_plain_one(monkeypatch):
     assert len(compilations) == 1
     torch.testing.assert_close(compiled.draws, plain.draws, rtol=1e-4, atol=1e-4)
     assert compiled.faults == plain.faults > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.log1p,
+        torch.nn.functional.logsigmoid,
+        torch.nn.functional.softplus,
+        lambda x: torch.logaddexp(x, 2 * x),
+        lambda x: torch.nn.functional.binary_cross_entropy_with_logits(x, torch.ones_like(x), reduction="none"),
+    ],
+)
+def test_the_rewritten_log1p_keeps_its_precision_and_its_limits(function, dtype):
+    sizes = torch.cat([torch.logspace(-30, 30, 601, dtype=dtype), torch.tensor([0, 1, math.inf, math.nan])])
+    values = torch.cat([sizes, -sizes])
+    graph = make_fx(lambda x: function(x), _cpu_decompositions())(values)
+    assert "aten.log.default" in graph.code
+    assert "log1p" not in graph.code
+    limits = torch.finfo(dtype)
+    # The sum of two logs may cancel, as in logaddexp near x = -0.48.
+    torch.testing.assert_close(graph(values), function(values), rtol=64 * limits.eps, atol=limits.tiny, equal_nan=True)
 
 
 @pytest.mark.parametrize(

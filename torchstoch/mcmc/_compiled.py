@@ -67,7 +67,7 @@ class CompiledDynamics(Dynamics):
         nudged = [*still[:3], arguments[3] / 16, *still[4:]]
         try:
             with without_validation(), private_rng(0, phase.momentum.device):
-                graph = make_fx(step)(*still)
+                graph = make_fx(step, _cpu_decompositions() if phase.momentum.is_cpu else None)(*still)
                 if any(
                     torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in graph.graph.nodes
                 ):
@@ -97,6 +97,22 @@ class _TracedDynamics(Dynamics):
         is_sound = point.log_prob.isfinite() & point.gradient.isfinite().all(1)
         self.faults = self._inside & ~is_sound & (point.log_prob != -math.inf)
         return lose(point, ~(self._inside & is_sound))
+
+
+def _cpu_decompositions() -> dict[Any, Callable[..., Any]]:
+    """Rewrites for the trace. Inductor's `log1p` on a CPU takes most of the time of a logistic or mixture density."""
+    from torch._decomp import get_decompositions
+
+    aten = torch.ops.aten
+    users = [aten.log_sigmoid_forward, aten.softplus, aten.logaddexp, aten.binary_cross_entropy_with_logits]
+    return {**get_decompositions(users), aten.log1p.default: _log1p}
+
+
+def _log1p(values: Tensor) -> Tensor:
+    """log(1 + values) by the plain logarithm, with what the sum lost to rounding put back."""
+    total = 1 + values
+    log = total.log()
+    return (log + (values - (total - 1)) / total).where(log.isfinite(), log)
 
 
 def _agree(compiled: list[Tensor], plain: list[Tensor]) -> bool:
