@@ -24,8 +24,8 @@ from torchstoch import mcmc
 
 SECONDS = 12
 SLOW_SECONDS = {"lotka_volterra": 40}
-CHAINS = {"logistic": 512, "hierarchical": 256, "eight_schools": 1024, "kidiq": 256, "sblrc": 1024, "gauss_mix": 64}
-CHAINS |= {"earn_height": 128, "lotka_volterra": 1024}
+CHAINS = {"logistic": 256, "hierarchical": 256, "eight_schools": 1024, "kidiq": 256, "sblrc": 1024, "gauss_mix": 64}
+CHAINS |= {"earn_height": 128, "lotka_volterra": 4096}
 HMC_WARMUP = 100
 SMC_SEEDS = 20
 PARTICLES = 4000

@@ -47,7 +47,7 @@ class Target(NamedTuple):
             exp=torch.exp,
             logaddexp=torch.logaddexp,
             log_sigmoid=torch.nn.functional.logsigmoid,
-            take=lambda values, indices: values.index_select(-1, indices),
+            take=lambda values, indices: values.gather(-1, indices.expand(*values.shape[:-1], -1)),
             swap=lambda pair: pair.flip(-1),
             scan=_scan_in_torch,
         )
