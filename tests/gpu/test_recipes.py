@@ -1,12 +1,13 @@
 """Every recipe, shrunken, on the simulated device."""
 
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 
-from torchstoch import datasets
+from torchstoch import datasets, linear, mcmc
 from torchstoch.__main__ import main
 
 RECIPES = {path.stem.replace("_", "-") for path in Path(__file__).parents[2].glob("recipes/[!_]*.py")}
@@ -33,16 +34,34 @@ LARGE = {
     "protein-family": "--sites 10 --sequences 100 --hidden 4 --epochs 1",
 }
 ON_FILES = ("train", "sample", "score", "impute")
+CONSTANTS = {"SAMPLE_SWEEPS": 20, "GIBBS_SWEEPS": 20, "PICTURES": 10, "PASSES": 20, "RUNS": 2, "NEIGHBOURS": (1, 3)}
+
+
+def capped(function, **limits):
+    def call(*arguments, **options):
+        lowered = {name: min(options.get(name, most), most) for name, most in limits.items()}
+        return function(*arguments, **options | lowered)
+
+    return call
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     whole = datasets.mnist
-    monkeypatch.setattr(datasets, "mnist", lambda train=True: tuple(each[:200] for each in whole(train=False)))
+    monkeypatch.setattr(mcmc, "sample", capped(mcmc.sample, warmup=10, draws=CONSTANTS["PASSES"]))
+    monkeypatch.setattr(mcmc, "smc", capped(mcmc.smc, most_moves=2))
+    monkeypatch.setattr(linear, "low_rank", capped(linear.low_rank, epochs=2))
 
     def run(name, flags):
-        monkeypatch.setattr(sys, "argv", ["torchstoch", name, "--out", str(tmp_path), *flags.split()])
-        main()
+        rows = 510 if name == "mnist-inpaint" else 200  # It holds 500 out.
+        monkeypatch.setattr(datasets, "mnist", lambda train=True: tuple(each[:rows] for each in whole(train=False)))
+        recipe = import_module(f"torchstoch_recipes.{name.replace('-', '_')}")
+        for constant in CONSTANTS.keys() & vars(recipe).keys():
+            monkeypatch.setattr(recipe, constant, CONSTANTS[constant])
+        if hasattr(recipe, "log_likelihood"):
+            monkeypatch.setattr(recipe, "log_likelihood", capped(recipe.log_likelihood, steps=20))
+        monkeypatch.setattr(sys, "argv", [name, "--out", str(tmp_path), *flags.split()])
+        recipe.main()
 
     return run
 
