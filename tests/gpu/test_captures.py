@@ -117,9 +117,10 @@ def test_an_svm_is_as_good_as_on_a_cpu(method):
 
 
 @pytest.mark.usefixtures("_any_gpu")
-def test_low_rank_repeats_with_a_seed():
-    table = torch.randn(40, 30, device="cuda")
-    first, second = (linear.low_rank(table, rank=2, epochs=2, **QUIET).model.row_factors for _ in range(2))
+@pytest.mark.parametrize("l2", [None, 0.02], ids=["variational", "sgd"])
+def test_low_rank_repeats_with_a_seed(l2):
+    table = torch.randn(40, 2, device="cuda") @ torch.randn(2, 30, device="cuda")
+    first, second = (linear.low_rank(table, rank=2, l2=l2, epochs=2, **QUIET).model.row_factors for _ in range(2))
     assert first.is_cuda
     assert torch.equal(first, second)
 
