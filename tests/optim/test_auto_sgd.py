@@ -10,6 +10,7 @@ from optimizers import PARTS, assert_identical, loss_of, new_model, outcome, tra
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
+from torchstoch import datasets
 from torchstoch.optim import AutoSGD
 
 RELEASE = Path(__file__).parent.parent / "fixtures" / "format-1" / "auto-sgd.pt"
@@ -74,6 +75,32 @@ def test_it_starts_within_about_ten_steps_and_nears_tuned_adam_in_sixty(start, d
     sizes = descend(AutoSGD(model.parameters()), loss, 60)
     assert max(sizes[:10]) > sizes[-1] / 3
     assert before - loss(4000).item() > 0.85 * max(gains)
+
+
+@pytest.mark.slow
+def test_it_fine_tunes_a_pretrained_resnet_as_adamw_does():
+    timm = pytest.importorskip("timm")
+    try:
+        pretrained = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
+    except OSError as error:
+        pytest.skip(f"the weights could not be downloaded: {error}")
+    images, labels = datasets.mnist(train=False)
+    images = images.view(-1, 1, 28, 28).expand(-1, 3, -1, -1)
+
+    def accuracy(make):
+        torch.manual_seed(0)
+        model = copy.deepcopy(pretrained)
+        batches = iter(torch.randint(9000, (90, 16)))
+
+        def loss():
+            rows = next(batches)
+            return nn.functional.cross_entropy(model(images[rows]), labels[rows])
+
+        descend(make(model.parameters()), loss, 90)
+        with torch.no_grad():  # In train mode, so that neither is judged by stale statistics.
+            return (model(images[9500:]).argmax(1) == labels[9500:]).float().mean()
+
+    assert accuracy(AutoSGD) > 0.85 * accuracy(lambda parameters: torch.optim.AdamW(parameters, 2e-3, fused=True)) > 0.5
 
 
 def test_half_precision_starts_as_single_precision_does():
@@ -220,6 +247,22 @@ def test_the_fused_step_equals_the_plain_one_on_any_number_of_threads(options, s
     fused = run(None, 2)
     torch.testing.assert_close(fused, run(torch.float64, 2), check_dtype=False, rtol=0, atol=1e-4)
     assert_identical(fused, run(None, 1))
+
+
+@pytest.mark.parametrize("oddity", ["negative bit", "overflowing"])
+def test_odd_gradients_in_a_large_model_act_as_in_a_small_one(oddity):
+    results = []
+    for length in (64, 2**16):  # Only a large model is given to the fused kernel.
+        weight = torch.ones(length)
+        optimizer = AutoSGD([weight])
+        for step in range(3):
+            weight.grad = torch.ones(length)
+            if step == 1:
+                weight.grad = torch._neg_view(-weight.grad) if oddity == "negative bit" else weight.grad * 1e30
+            optimizer.step()
+        results.append(weight[0].item())
+    assert results[0] == pytest.approx(results[1], abs=1e-6)
+    assert 0.99 < results[0] < 1
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

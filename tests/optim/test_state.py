@@ -138,6 +138,19 @@ def test_odd_tensors_in_a_large_model_take_the_plain_step(oddity, momentum):
     assert results[1][1, 1] == 0.75
 
 
+@pytest.mark.parametrize("name", ["AutoSGD", "CenteredAdam", "Polyak(Adam)"])
+def test_state_of_format_2_goes_on(name):
+    """It was saved after 30 steps, with any average swapped in, and is never regenerated."""
+    saved = torch.load(Path(__file__).parent.parent / "fixtures" / "format-2" / "optimizers.pt")[name]
+    model = new_model(seed=1)
+    model.load_state_dict(saved["model"])
+    optimizer = ALL[name](model.parameters())
+    optimizer.load_state_dict(saved["optimizer"])
+    getattr(optimizer, "train", lambda: None)()
+    train(model, optimizer, range(30, 35))
+    torch.testing.assert_close(outcome(model, optimizer), saved["outcome"], rtol=0, atol=1e-4)
+
+
 def test_pytorchs_private_names_are_in_one_module():
     private = re.compile(r"torch(\.\w+)*\._[a-z]|from torch.* import .*\b_|\b_optimizer_\w+_hooks")
     users = {path.name for path in Path(optim.__file__).parent.glob("*.py") if private.search(path.read_text("utf-8"))}
