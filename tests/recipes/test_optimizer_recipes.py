@@ -14,3 +14,12 @@ def test_mnist_optimizers_learns_the_digits(run_recipe):
     errors = run_recipe("mnist-optimizers", *flags, pictures=["optimizers"])["test_error"]
     assert set(errors) == {"auto-sgd", "sgd-averaged"}
     assert 0 < max(errors.values()) < 0.07
+
+
+@pytest.mark.slow
+def test_anytime_finds_an_average_that_beats_the_iterate_and_the_uniform_mean(run_recipe):
+    metrics = run_recipe("anytime", "--steps", "120", pictures=["anytime"])
+    run = metrics["averaged"]
+    assert [cosine["step"][-1] for cosine in metrics["cosines"]] == [30, 60, 120]
+    assert run["average"][-1] < run["iterate"][-1] < run["iterate"][0]
+    assert 0 < run["length"][-1] < 0.5 < run["length_scores"][-1][-1][0]
