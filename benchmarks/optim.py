@@ -14,27 +14,27 @@ from report import chosen_parts, median_seconds, print_table
 from schedulefree import AdamWScheduleFree, SGDScheduleFree
 from sklearn.linear_model import LogisticRegression
 from torch import nn
-from torch.optim import SGD
+from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from torchstoch import datasets
-from torchstoch.optim import SAGA, SVRG, AutoSGD, DecayingSGD, ExponentialAveraging
+from torchstoch.optim import SAGA, SVRG, AutoSGD, DecayingSGD, ExponentialAveraging, PostHocAveraging
 
 STEP_SIZES = [10 ** (half / 2) for half in range(-6, 3)]
 
 
-def step_row(name: str, build: Callable[[], nn.Module], momentum: float, steps: int) -> list[str]:
-    def model_with_gradients() -> nn.Module:
-        model = build()
-        for parameter in model.parameters():
-            parameter.grad = torch.randn_like(parameter)
-        return model
+def with_gradients(model: nn.Module) -> nn.Module:
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    return model
 
-    model = model_with_gradients()
+
+def step_row(name: str, build: Callable[[], nn.Module], momentum: float, steps: int) -> list[str]:
+    model = with_gradients(build())
     sgd = SGD(model.parameters(), 1e-4, momentum=momentum, fused=True)
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999))
-    ours = ExponentialAveraging(DecayingSGD(model_with_gradients().parameters(), 1e-4, momentum=momentum))
-    around = ExponentialAveraging(SGD(model_with_gradients().parameters(), 1e-4, momentum=momentum, fused=True))
+    ours = ExponentialAveraging(DecayingSGD(with_gradients(build()).parameters(), 1e-4, momentum=momentum))
+    around = ExponentialAveraging(SGD(with_gradients(build()).parameters(), 1e-4, momentum=momentum, fused=True))
     contenders = {
         "peer": lambda: [(sgd.step(), average.update_parameters(model)) for _ in range(steps)],
         "ours": lambda: [ours.step() for _ in range(steps)],
@@ -45,12 +45,33 @@ def step_row(name: str, build: Callable[[], nn.Module], momentum: float, steps: 
     return [name, str(momentum), f"{peer / steps * 1e6:,.0f}", *cells]
 
 
+def adamw_rows() -> Iterator[list[str]]:
+    """Each round is 16 steps, so that an average with `every=8` is updated twice."""
+    adamw = partial(AdamW, fused=True)
+    makers = {
+        "Fused AdamW": adamw,
+        "`ExponentialAveraging(every=8)` around it": lambda params: ExponentialAveraging(adamw(params), every=8),
+        "`PostHocAveraging(every=8)` around it": lambda params: PostHocAveraging(adamw(params), every=8),
+        "`AutoSGD`": AutoSGD,
+    }
+
+    def take_steps(optimizer: Optimizer) -> None:
+        for _ in range(16):
+            optimizer.step()
+
+    build = torchvision.models.resnet18
+    optimizers = {name: make(with_gradients(build()).parameters()) for name, make in makers.items()}
+    times = median_seconds({name: partial(take_steps, each) for name, each in optimizers.items()}, rounds=15)
+    for name, time in times.items():
+        yield [name, f"{time / 16 * 1e3:.1f}", f"{time / times['Fused AdamW']:.2f}"]
+
+
 def auto_sgd_rows() -> Iterator[list[str]]:
     """The best step size is picked on the very figure shown, which favours the peer."""
     untuned = [AutoSGD, Prodigy, AdamWScheduleFree, SGDScheduleFree]
     for problem in problems():
         best = min(STEP_SIZES, key=lambda lr, problem=problem: problem.solve(partial(SGD, lr=lr), seed=0))
-        errors = [[problem.solve(make, seed) for seed in range(2)] for make in [partial(SGD, lr=best), *untuned]]
+        errors = [[problem.solve(make, seed) for seed in range(3)] for make in [partial(SGD, lr=best), *untuned]]
         cells = [f"{statistics.fmean(each):.3g}" if math.isfinite(sum(each)) else "diverges" for each in errors]
         yield [problem.name, f"{cells[0]} (lr {best:.2g})", *cells[1:]]
 
@@ -87,12 +108,14 @@ def convergence_rows() -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parts = chosen_parts(__doc__, ["step", "auto", "convergence"], ["torch", "prodigyopt", "schedulefree"])
+    parts = chosen_parts(__doc__, ["step", "adamw", "auto", "convergence"], ["torch", "prodigyopt", "schedulefree"])
     if "step" in parts:
         nets = [("ResNet-18", torchvision.models.resnet18, 10), ("784-256-10", mlp, 500)]
         header = ["Model", "Momentum", "Fused SGD + AveragedModel", "Around DecayingSGD", "Around fused SGD"]
         rows = (step_row(name, build, momentum, steps) for name, build, steps in nets for momentum in (0, 0.9))
         print_table("Microseconds for an averaged step (and as a share of the peer's)", header, rows)
+    if "adamw" in parts:
+        print_table("A step on ResNet-18", ["Optimizer", "Milliseconds", "Against AdamW"], adamw_rows())
     if "auto" in parts:
         torch.set_flush_denormal(True)  # Runs at bad step sizes would crawl through subnormal numbers.
         header = ["Problem", "Best of nine SGD", "AutoSGD", "Prodigy", "Schedule-Free AdamW", "Schedule-Free SGD"]
