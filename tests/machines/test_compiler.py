@@ -74,7 +74,7 @@ os.wait()
 @pytest.mark.slow
 def test_without_the_compiler_the_error_has_a_remedy_that_works():
     code = """
-from torchstoch.optim import DecayingSGD, PolyakAveraging
+from torchstoch.optim import AutoSGD, DecayingSGD, PolyakAveraging
 try:
     chains()
 except ValueError as error:
@@ -87,11 +87,13 @@ optimizer = PolyakAveraging(DecayingSGD([weight], lr=1, power=0))
 for _ in range(3):
     optimizer.step()
 print(weight.mean().item())
+AutoSGD([weight]).step()
+print(weight.max().item() < -3)
 """
     error, *results = run_python(CHAINS + code, NUMBA_DISABLE_JIT="1")
     assert "NUMBA_DISABLE_JIT is set" in error
     assert "unset it, or pass backend='torch'" in error
-    assert results == ["40", "-3.0"]
+    assert results == ["40", "-3.0", "True"]
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._base import Entry
-from ._fused import LEAST_ELEMENTS, suits_kernel
+from ._fused import should_fuse, suits_kernel
 from ._pytorch import (
     foreach_add,
     foreach_add_,
@@ -125,7 +125,7 @@ def plan_passes(
     parameters: list[Tensor], state: Mapping[Tensor, Entry], objective: Objective, may_fuse: bool
 ) -> list[PlainPasses | FusedPasses]:
     """Divide the parameters into those that suit the kernel, and the rest by device and dtype."""
-    may_fuse = may_fuse and sum(parameter.numel() for parameter in parameters) >= LEAST_ELEMENTS
+    may_fuse = may_fuse and should_fuse(parameters)
     fused = []
     plain = defaultdict(list)
     for parameter in parameters:

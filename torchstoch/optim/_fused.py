@@ -10,7 +10,13 @@ from torch import Tensor, nn
 Blends = dict[Tensor, tuple[Tensor, float]]
 """For each parameter whose new value has yet to enter its average: that average, and the value's fraction."""
 
-LEAST_ELEMENTS = 2**16  # Smaller models are spared the loading of Numba.
+_LEAST_ELEMENTS = 2**16  # Smaller models are spared the loading of Numba.
+
+
+def should_fuse(parameters: list[Tensor]) -> bool:
+    """Return whether the parameters are worth a kernel, and Numba may compile one."""
+    is_large = sum(parameter.numel() for parameter in parameters) >= _LEAST_ELEMENTS
+    return is_large and os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
 
 
 def suits_kernel(parameter: Tensor, *others: Any) -> bool:
@@ -42,9 +48,7 @@ def descend_fused(
     decay: float,
 ) -> list[Tensor]:
     """Step the parameters that suit the kernel, remove them from `blends`, and return the rest."""
-    if not parameters[0].is_cpu or sum(parameter.numel() for parameter in parameters) < LEAST_ELEMENTS:
-        return parameters
-    if os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
+    if not (parameters[0].is_cpu and should_fuse(parameters)):
         return parameters
     rows = []
     fractions = []
