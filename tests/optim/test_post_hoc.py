@@ -8,7 +8,7 @@ import torch
 from optimizers import assert_identical
 from torch import nn
 
-from torchstoch.optim import PostHocAveraging
+from torchstoch.optim import DecayingSGD, PostHocAveraging
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -134,6 +134,26 @@ def test_choosing_while_swapped_swaps_the_choice_in_and_a_failure_changes_nothin
     torch.testing.assert_close(weight.detach(), exact(iterates, 1 / 3))
     optimizer.train()
     assert_identical(weight.detach(), iterates[-1])
+
+
+@pytest.mark.parametrize("inner", [torch.optim.SGD, DecayingSGD])
+def test_the_kernel_blends_as_pytorch_does_in_every_layout(inner, set_threads):
+    def averages(company, threads):
+        set_threads(threads)
+        torch.manual_seed(0)
+        last = torch.randn(4, 5, 3, 3).contiguous(memory_format=torch.channels_last)
+        weights = [torch.randn(1003), torch.randn(3), last, torch.randn(9, 20)[:, ::2], torch.randn(70).double()]
+        weights = [nn.Parameter(each) for each in (*weights, torch.zeros(company))]
+        optimizer = PostHocAveraging(inner(weights, lr=0.5))
+        for step in range(12):
+            for weight in weights:
+                weight.grad = (weight.detach() + step).sin()
+            optimizer.step()
+        return [optimizer.state[weight][f"posthoc_average{index}"] for weight in weights[:-1] for index in range(4)]
+
+    fused = averages(70_000, 2)  # Only a large model is given to the kernel.
+    torch.testing.assert_close(fused, averages(1, 1))
+    assert_identical(fused, averages(70_000, 1))
 
 
 def test_snapshots_of_format_1_are_read():

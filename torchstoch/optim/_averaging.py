@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from .._checks import check_count
 from ._averager import Averager
 from ._base import BaseOptimizer, Closure, Entry
-from ._fused import Blends
+from ._fused import Blends, blend_fused
 from ._pytorch import eager, foreach_copy_, foreach_lerp_
 from ._scalars import Scalar, next_count
 from ._tensors import wide_dtype
@@ -113,6 +113,7 @@ class Averaging(Wrapper, Averager):
 
     @eager
     def _finish_blends(self, step: int, blends: list[Blends], masses: dict[float, float]) -> None:
+        blend_fused(blends)
         by_fraction = defaultdict(list)
         for remaining in blends:
             for parameter, (average, fraction) in remaining.items():

@@ -76,3 +76,24 @@ def descend_fused(
         descend(np.array(rows, np.int64), np.array(fractions, np.float32), step, float(momentum), float(decay))
         torch.autograd.graph.increment_version(changed)
     return rest
+
+
+def blend_fused(blends: list[Blends]) -> None:
+    """Update several averages of each parameter that suits the kernel, and remove it from all of `blends`.
+
+    With a single average, PyTorch's own operation already reads everything once.
+    """
+    pending = [each for each in blends if each]
+    if len(pending) < 2 or not should_fuse(list(pending[0])):
+        return
+    rows = []
+    fractions = []
+    for parameter in [parameter for parameter in pending[0] if all(parameter in each for each in pending)]:
+        averages = [each[parameter][0] for each in pending]
+        if suits_kernel(parameter, *averages):
+            rows.append([parameter.numel(), *(tensor.data_ptr() for tensor in (parameter, *averages))])
+            fractions.append([each.pop(parameter)[1] for each in pending])
+    if rows:
+        from .._kernels.optim.blend import blend
+
+        blend(np.array(rows, np.int64), np.array(fractions, np.float32))

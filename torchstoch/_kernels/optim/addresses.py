@@ -5,6 +5,8 @@ from typing import Any
 from numba import types
 from numba.extending import intrinsic
 
+AHEAD = 512  # Elements to prefetch by. The processor's own prefetching stops at the end of each page.
+
 
 @intrinsic
 def pointer(_: Any, address: Any) -> Any:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from ..simd.blocks import block_bounds
 from ..simd.compiler import allocating, inline, threaded
-from ..simd.lanes import WIDTH, full, load, sqrt, store, total
-from .addresses import pointer
+from ..simd.lanes import WIDTH, full, load, prefetch, sqrt, store, total
+from .addresses import AHEAD, pointer
 
 _PIECE = 256 * WIDTH
 
@@ -63,6 +63,7 @@ def _measure_piece(table: Any, row: int, begin: int, sign: Any, l2: Any, with_of
     offset_squares = full(0)
     for tile in range(begin // WIDTH, end // WIDTH):
         at = (tile * WIDTH,)
+        prefetch(gradients, (tile * WIDTH + 2 * AHEAD,))
         gradient = sign * load(gradients, at)
         if l2:
             gradient += l2 * load(weights, at)
@@ -133,6 +134,8 @@ def _apply_to_piece(table: Any, row: int, begin: int, floor: Any, settings: Sett
     of_averages = full(0)
     for tile in range(begin // WIDTH, end // WIDTH):
         at = (tile * WIDTH,)
+        for array in (weights, gradients, starts, leads, squares):
+            prefetch(array, (tile * WIDTH + AHEAD,))
         weight = load(weights, at)
         gradient, square = _square(weight, load(gradients, at), load(squares, at), settings)
         root = sqrt(square)
