@@ -5,12 +5,14 @@ harmless to each of them, moves it by whole nats. It can be put right at almost 
 biases along the few directions that tell the modes apart.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._units import Units, Weights
+from .._units.base import softplus
 from .mixture import Mixture
 
 # These are added to the variances within components. A saturated hidden unit moves a mode and changes nothing in it.
@@ -30,12 +32,14 @@ class Tilt(NamedTuple):
         hidden_bias: Likewise.
         log_weights: Those of the draws under the tilted model, up to a constant.
         gain: The rise in the data's mean log-likelihood, as each half of the draws sees it for the other half's tilt.
+        log_likelihood: That mean before the tilt, up to a constant that does not depend on the biases.
     """
 
     visible_bias: Tensor
     hidden_bias: Tensor
     log_weights: Tensor
     gain: float
+    log_likelihood: float
 
 
 @torch.autocast("cpu", enabled=False)
@@ -59,7 +63,15 @@ def find_tilt(weights: Weights, units: Units, data: Tensor, labels: Tensor, draw
     halves = [(positions[half::2], log_weights[half::2]) for half in (0, 1)]
     gain = sum(float(_gain(*one, _maximise(*other))) for one, other in (halves, halves[::-1])) / 2
     visible_bias, hidden_bias = (directions @ coefficients).split([width, hidden_units])
-    return Tilt(visible_bias, hidden_bias, log_weights + positions @ coefficients, gain)
+    log_z = float(log_weights.logsumexp(0)) - math.log(len(draws))
+    log_likelihood = _mean_log_weight(weights, units.statistic(data)) - log_z
+    return Tilt(visible_bias, hidden_bias, log_weights + positions @ coefficients, gain, log_likelihood)
+
+
+def _mean_log_weight(weights: Weights, statistics: Tensor) -> float:
+    assert weights.input_bias is not None
+    hidden_terms = softplus(torch.addmm(weights.bias, statistics, weights.weight.T)).sum(1)
+    return float((statistics @ weights.input_bias + hidden_terms).double().mean())
 
 
 def _discriminants(features: Tensor, labels: Tensor, floors: Tensor) -> Tensor:
