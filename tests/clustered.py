@@ -45,3 +45,9 @@ def exact_draws(rbm, count):
 
     weights = torch.cat([log_weights(states(codes)) for codes in torch.arange(2**rbm.n_hidden).split(1024)])
     return rbm.sample_visible(states(torch.multinomial(weights.softmax(0), count, replacement=True)))
+
+
+def independent_log_likelihood(data, test):
+    """That of independent columns, at the rates that they have in `data`."""
+    rates = (data.sum(0) + 1) / (len(data) + 2)
+    return (test @ rates.log() + (1 - test) @ (1 - rates).log()).mean().item()

@@ -1,0 +1,81 @@
+"""What `fit` decides on held-out rows, and stopping it from a callback."""
+
+import math
+
+import pytest
+import torch
+from clustered import Clusters, exact_draws, independent_log_likelihood
+
+from torchstoch.likelihood import log_likelihood
+from torchstoch.nn import DBN, RBM
+from torchstoch.training import fit
+from torchstoch.training._decay import best_decay
+
+QUIET = {"seed": 0, "progress": False}
+
+
+def noise(rows):
+    """Independent columns, in which all that an RBM can add is what it has memorised."""
+    return (torch.rand(rows, 60) < torch.linspace(0.2, 0.8, 60)).float()
+
+
+@pytest.mark.parametrize("peak", [2e-4, 1e-3, 0.004, 0.3])
+def test_the_search_finds_the_peak_of_a_parabola(peak):
+    assert best_decay(lambda decay: -(math.log(decay / peak) ** 2), 1e-3) == pytest.approx(peak)
+
+
+def test_few_rows_are_not_memorised(capsys):
+    data = noise(60)
+    test = noise(2000)
+    fit(chosen := RBM(60, 12), data, epochs=1000, seed=0)
+    assert "chose weight_decay=" in capsys.readouterr().err
+    fit(given := RBM(60, 12), data, epochs=1000, weight_decay=0.004, seed=0)
+    assert "chose weight_decay=" not in capsys.readouterr().err
+    assert log_likelihood(chosen, test).value > independent_log_likelihood(data, test) - 1
+    assert log_likelihood(given, test).value < independent_log_likelihood(data, test) - 3
+
+
+def test_validation_keeps_the_best_model_and_says_so(capsys):
+    validation = noise(300)
+    scores = {}
+
+    def score(record):
+        scores[record["epoch"]] = log_likelihood(rbm, validation).value
+
+    rbm = RBM(60, 10)
+    history = fit(rbm, noise(40), epochs=600, weight_decay=0, validation=validation, callback=score, seed=0)
+    kept = history[-1]["kept_epoch"]
+    assert f"kept the model of epoch {kept}," in capsys.readouterr().err
+    assert log_likelihood(rbm, validation).value > max(scores.values()) - 0.5 > scores[594]
+
+
+def test_a_model_that_is_still_improving_is_kept_at_its_end():
+    clusters = Clusters.of([0.5, 0.5], 30, 0.2)
+    history = fit(RBM(30, 4), clusters.draw(2000), epochs=10, validation=clusters.draw(500), **QUIET)
+    assert history[-1]["kept_epoch"] == 10
+
+
+def stop_at(epoch):
+    def callback(record):
+        if record["epoch"] == epoch:
+            raise StopIteration
+
+    return callback
+
+
+def test_a_callback_stops_training_and_the_model_is_finished():
+    clusters = Clusters.of([0.8, 0.2], 100, 0.02)
+    history = fit(rbm := RBM(100, 6), clusters.draw(2000), epochs=50, callback=stop_at(7), **QUIET)
+    assert [record["epoch"] for record in history] == list(range(1, 8))
+    assert (clusters.shares_of(exact_draws(rbm, 20_000)) - clusters.shares).abs().max() < 0.05
+
+
+def test_a_stopped_run_resumes_as_if_it_had_not_been(tmp_path):
+    data = Clusters.of([0.8, 0.2], 40, 0.02).draw(500)
+    unbroken = DBN([40, 6, 4])
+    stopped = DBN([40, 6, 4])
+    stopped.load_state_dict(unbroken.state_dict())
+    fit(unbroken, data, epochs=4, **QUIET)
+    assert len(fit(stopped, data, epochs=4, checkpoint=tmp_path / "run", callback=stop_at(2), **QUIET)) == 2
+    fit(stopped, data, epochs=4, checkpoint=tmp_path / "run", **QUIET)
+    torch.testing.assert_close(stopped.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
