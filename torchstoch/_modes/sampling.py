@@ -47,6 +47,8 @@ def sample_fields(
     weight = backend.cast(weights.weight) * factor
     visible_bias = backend.cast(weights.input_bias) * factor
     hidden_bias = backend.cast(weights.bias) / request.temperature
+    if weight.is_meta:  # There are shapes, and no values to weigh.
+        return units, visible_bias.expand(request.size, -1)
     with torch.autocast(backend.device.type, enabled=False):
         annealer = Annealer(backend, Weights(weight, hidden_bias, visible_bias), units, request.progress)
         hidden = _sample_hidden(annealer, summary, request.size, request.steps)
