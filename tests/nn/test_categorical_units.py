@@ -76,7 +76,7 @@ def test_samples_follow_the_model(model, sizes, backend):
 def test_likelihoods_match(model, sizes, backend):
     truth = np.log(marginal(model, sizes))
     for method in ("exact", "ais"):
-        estimate = log_likelihood(model, every_row(sizes), method=method, steps=30, samples=2000, backend=backend)
+        estimate = log_likelihood(model, every_row(sizes), method=method, steps=100, samples=10_000, backend=backend)
         assert abs(estimate.value - truth.mean()) < 1e-5 + MOST_STANDARD_ERRORS * estimate.stderr < 0.2
 
 
