@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import torchstoch
@@ -29,3 +30,15 @@ def test_under_a_constant_step_the_average_beats_the_iterate(run_recipe):
     runs = run_recipe("mnist-rbm", "--hidden", "12", "--epochs", "2", pictures=["likelihood"])["test_log_likelihood"]
     last = runs["constant step"][-1]
     assert last["average of the last eighth"] > last["iterate"] > -180  # Independent pixels have about -205.
+
+
+def test_sample_gives_each_cluster_its_share_and_plain_gibbs_does_not(run_recipe):
+    metrics = run_recipe("clusters", "--epochs", "20", pictures=["clusters", "check", "training"])
+    shares = {name: np.array(values) for name, values in metrics["shares"].items()}
+    assert abs(shares["sample()"] - shares["data"]).max() < 0.05 < abs(shares["plain Gibbs"] - shares["data"]).max()
+
+
+def test_the_clusters_recipe_reads_a_file(run_recipe, tmp_path):
+    np.save(tmp_path / "rows.npy", np.repeat(np.eye(3, dtype=np.uint8), [50, 30, 20], 0).repeat(10, 1))
+    flags = "--data", str(tmp_path / "rows.npy"), "--hidden", "4", "--epochs", "50", "--samples", "200"
+    assert run_recipe("clusters", *flags, pictures=["clusters"])["sample()"]["covariance_correlation"] > 0.9
