@@ -19,7 +19,7 @@ HIDDEN, BATCH = 500, 100
 
 
 def as_rbm(weight: object, visible_bias: object, hidden_bias: object) -> RBM:
-    rbm = RBM(784, HIDDEN)
+    rbm = RBM(*torch.as_tensor(weight).shape[::-1])
     values = {"weight": weight, "visible_bias": visible_bias, "hidden_bias": hidden_bias}
     rbm.load_state_dict({name: torch.as_tensor(value) for name, value in values.items()})
     return rbm
@@ -28,9 +28,9 @@ def as_rbm(weight: object, visible_bias: object, hidden_bias: object) -> RBM:
 class ScikitLearn:
     """PCD-1, the only method it has."""
 
-    def __init__(self, bits: Tensor, lr: float = 0.05, sparse: bool = False) -> None:
+    def __init__(self, bits: Tensor, lr: float = 0.05, sparse: bool = False, hidden: int = HIDDEN) -> None:
         self.data = scipy.sparse.csr_array(bits.numpy()) if sparse else bits.numpy()
-        self.rbm = BernoulliRBM(HIDDEN, learning_rate=lr, batch_size=BATCH, n_iter=1, random_state=0)
+        self.rbm = BernoulliRBM(hidden, learning_rate=lr, batch_size=BATCH, n_iter=1, random_state=0)
 
     def epoch(self) -> None:
         if not hasattr(self.rbm, "components_"):
@@ -63,9 +63,9 @@ class Learnergy:
 class Rbms:
     """Centered PCD-k: its training step, without the HDF5 write that its own loop makes at every step."""
 
-    def __init__(self, bits: Tensor, lr: float = 0.05, steps: int = 1) -> None:
+    def __init__(self, bits: Tensor, lr: float = 0.05, steps: int = 1, hidden: int = HIDDEN) -> None:
         self.bits, self.steps = bits, steps
-        self.rbm = BBRBM.init_parameters(HIDDEN, SimpleNamespace(data=bits), torch.device("cpu"), torch.float32)
+        self.rbm = BBRBM.init_parameters(hidden, SimpleNamespace(data=bits), torch.device("cpu"), torch.float32)
         self.chains = self.rbm.init_chains(BATCH)
         for parameter in self.rbm.parameters():
             parameter.grad = torch.zeros_like(parameter)
