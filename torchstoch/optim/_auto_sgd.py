@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from .._warn import warn
 from ._auto_passes import BUFFERS, PULL, FusedPasses, Objective, PlainPasses, plan_passes
 from ._averager import Averager
-from ._base import Closure, Entry, Group, Rule, StateDict
+from ._base import Closure, Entry, Group, Rule, StateDict, refuse_start_in_graph
 from ._pytorch import foreach_copy_
 from ._scalars import Scalar, minimum, on_device, ratio, where
 from ._step_finder import SQUARE_DECAY, Finder, Move, advance
@@ -152,6 +152,8 @@ class AutoSGD(Rule, Averager):
 
     def _start_entries(self, group: Group, parameters: list[Tensor]) -> None:
         new = [parameter for parameter in parameters if "start" not in self.state[parameter]]
+        if new:
+            refuse_start_in_graph()
         if new and not any("start" in self.state.get(parameter, ()) for parameter in group["params"]):
             weight_size = (squared_norm(new) / sum(map(_real_length, new))).sqrt()
             group["weight_size"] = self._new_count("size", weight_size, new[0].device)

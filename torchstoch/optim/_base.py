@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
 from .._checks import check_number
+from .._warn import warn
 from ._fused import Blends
 from ._pytorch import eager, hooks, is_watched
 from ._scalars import Scalar, on_device
@@ -30,6 +31,7 @@ class BaseOptimizer(Optimizer):
     # This describes the process and not the run, so it is no part of `state_dict`.
     capturable = False
     _is_stepping = False
+    _is_captured = False
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,11 +39,8 @@ class BaseOptimizer(Optimizer):
 
         @functools.wraps(func)
         def step(self: "BaseOptimizer", *args: Any, **kwargs: Any) -> Any:
-            if not self.capturable and is_capturing():
-                raise RuntimeError(
-                    f"{type(self).__name__} counts its steps on the host; "
-                    "build it with capturable=True, or step it outside the CUDA graph"
-                )
+            if is_capturing():
+                self._note_capture()
             # With no hook or profiler, PyTorch's wrapper does nothing but cost as much as a small model's update.
             if self._is_stepping or not is_watched(self):
                 return func(self, *args, **kwargs)
@@ -52,6 +51,20 @@ class BaseOptimizer(Optimizer):
                 self._is_stepping = False
 
         return step
+
+    def _note_capture(self) -> None:
+        """Refuse, or warn of, a step whose replays would differ from plain steps."""
+        if not self.capturable:
+            raise RuntimeError(
+                f"{type(self).__name__} counts its steps on the host; "
+                "build it with capturable=True, or step it outside the CUDA graph"
+            )
+        self._is_captured = True
+        for group in self.param_groups:
+            lr = group.get("lr")
+            # A scheduler leaves "initial_lr" behind.
+            if lr.is_cpu if isinstance(lr, Tensor) else "initial_lr" in group:
+                warn("lr is on the host, so replays of this CUDA graph will not see it change; make it a CUDA tensor")
 
     def _step_with_hooks(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return Optimizer.profile_hook_step(step)(self, *args, **kwargs)
@@ -68,6 +81,7 @@ class BaseOptimizer(Optimizer):
 
     def _new_count(self, key: str, value: Scalar, device: torch.device) -> Scalar:
         """Return `value` in the form in which this optimizer keeps the count `key`."""
+        refuse_start_in_graph()
         return on_device(value, device) if self.capturable else _COUNTS[key](value)
 
     def _copy_entry(self, entry: Entry, parameter: Tensor, device: torch.device | None = None) -> Entry:
@@ -101,6 +115,9 @@ class BaseOptimizer(Optimizer):
             )
         names = (name for group in state_dict["param_groups"] for name in group["params"])
         self._load(state_dict, dict(zip(names, self._parameters(), strict=True)))
+        if self._is_captured:
+            self._is_captured = False
+            warn("the CUDA graph of this optimizer's step still works on the state that was replaced; capture it again")
         for hook in hooks(self, "load_state_dict", "post"):
             hook(self)
 
@@ -165,6 +182,15 @@ class Rule(BaseOptimizer):
             group.update(deepcopy(saved | {"params": None}), params=group["params"])
             if self.capturable and isinstance(lr, Tensor):  # It must stay on the device, where a graph reads it.
                 group["lr"] = lr.fill_(float(saved["lr"]))
+
+
+def refuse_start_in_graph() -> None:
+    """Call this before making a parameter's state."""
+    if is_capturing():
+        raise RuntimeError(
+            "each replay of this CUDA graph would set the optimizer's state back to its start; "
+            "take a step with every parameter before the capture"
+        )
 
 
 def is_capturing() -> bool:
