@@ -7,6 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
 from .._processes import ProcessGroup
 from .._storage.files import PathLike, check_writable, remove_partial_writes
 from .._storage.identities import check_same_run
@@ -91,5 +94,9 @@ class Checkpoint:
         return self.processes.from_leader(self.pace.is_due)
 
     def write(self, model: BeliefNet, training: dict[str, Any]) -> None:
-        write = partial(write_file, self.path, model, training | {"identity": self.identity})
+        def write() -> None:
+            # On the CPU, so that even a bare `torch.load` opens the file anywhere.
+            on_host = tree_map_only(Tensor, lambda tensor: tensor.cpu(), training)
+            write_file(self.path, model, on_host | {"identity": self.identity})
+
         self.processes.from_leader(lambda: self.pace.run(write))
