@@ -12,6 +12,7 @@ def shrink(set_attribute):
     set_attribute(trials, "_CHAINS", 4000)
     set_attribute(trials, "_SWEEPS", 9)
     set_attribute(trials, "_STEPS", 7)
+    set_attribute(trials, "_BLOCK", 3)
     set_attribute(trials, "_EARLY_CAPTURES", {3: 1, 1: 1})
     set_attribute(trials, "_SHAPES", [(20, 70, 33)])
     for name, value in {"_SMALL": timing.Size(6, 4, 5), "_LARGE": timing.Size(8, 4, 5), "_SWEEPS": 1}.items():

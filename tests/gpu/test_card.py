@@ -13,6 +13,12 @@ from torchstoch._kernels.belief_nets.cuda import LARGE_TILES, LEAST_CAPABILITY, 
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")]
 TUNINGS = [Tuning(*tiles, index * 10**7) for index, tiles in enumerate(zip(SMALL_TILES, LARGE_TILES, strict=True))]
+WIDE_TRIALS = [
+    trials.wide_layers_against_the_plain_path,
+    trials.blocks_against_single_sweeps,
+    trials.training_draws_against_the_plain_path,
+    trials.steps_against_the_plain_path,
+]
 
 
 def require(path):
@@ -43,7 +49,7 @@ def test_check_gpu_passes_every_path():
 
 
 @pytest.mark.parametrize("tuning", TUNINGS, ids=str)
-@pytest.mark.parametrize("trial", [trials.wide_layers_against_the_plain_path, trials.steps_against_the_plain_path])
+@pytest.mark.parametrize("trial", WIDE_TRIALS)
 def test_every_tile_is_right(trial, tuning):
     require("triton")
     with verdicts.trying(tuning):

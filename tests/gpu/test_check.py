@@ -77,6 +77,18 @@ def forgotten_centering(patch):
     patch.setattr(learners, "_descend", lambda *given: descend(*given[:4], given[4]._replace(offset_weight=0.0)))
 
 
+def short_blocks(patch):
+    sweep = GraphMachine._sweep
+    patch.setattr(GraphMachine, "_sweep", lambda machine, chains, sweeps: sweep(machine, chains, min(sweeps, 2)))
+
+
+def blind_negatives(patch):
+    advance = learners.GraphMachineLearner.advance
+    patch.setattr(
+        learners.GraphMachineLearner, "advance", lambda self, hidden, sweeps: advance(self, 1 - hidden, sweeps)
+    )
+
+
 @pytest.mark.parametrize(
     ("fault", "trial"),
     [
@@ -84,6 +96,8 @@ def forgotten_centering(patch):
         (stale_step_size, "replays see the step size"),
         (biased_chains, "chains against enumeration"),
         (stuck_tape, "annealing against enumeration"),
+        (short_blocks, "blocks against single sweeps"),
+        (blind_negatives, "training draws against the plain path"),
         (forgotten_centering, "steps against the plain path"),
     ],
 )
@@ -134,6 +148,17 @@ def test_a_busy_card_gets_no_verdict(gpu, monkeypatch, capsys):
     cli.prepare_gpu(gpu.device)
     assert "too little free memory" in capsys.readouterr().err
     assert not verdicts.recorded(gpu.device)
+
+
+@pytest.mark.parametrize("message", ["CUDA error: out of memory", "CUDA-capable device(s) is/are busy or unavailable"])
+def test_a_card_that_cannot_be_opened_counts_as_busy(gpu, monkeypatch, message):
+    def refuse(_):
+        raise RuntimeError(message)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "set_device", refuse)
+        with pytest.raises(SystemExit, match=str(_gpu_check.OUT_OF_MEMORY)):
+            judge("graphs", gpu.device)
 
 
 def test_recipes_check_once_even_if_the_verdict_cannot_be_kept(gpu, monkeypatch, tmp_path, capsys):

@@ -49,7 +49,7 @@ def _try_in_child(name: str, device: torch.device) -> Verdict:
         except subprocess.TimeoutExpired:
             return Verdict(FAILED, f"it did not end within {_MOST_SECONDS} seconds")
         if child.returncode == OUT_OF_MEMORY:
-            raise torch.OutOfMemoryError("the GPU has too little free memory for the check; run it when that is idle")
+            raise torch.OutOfMemoryError("the GPU is taken, or has too little free memory; check it when it is idle")
         if child.returncode != 0 or not result.exists():
             last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             return Verdict(FAILED, f"it crashed with status {child.returncode}. {last_words}".strip())

@@ -10,11 +10,16 @@ from .._kernels.belief_nets.cuda import Tuning
 from .._kernels.belief_nets.verdicts import FAILED, PASSED, Verdict, trying
 from . import OUT_OF_MEMORY, timing, trials
 
+# The driver and cuBLAS report these as plain errors. A verdict on them would outlast the other job.
+_SIGNS_OF_A_BUSY_CARD = ("out of memory", "ALLOC_FAILED", "busy or unavailable")
+
 
 def judge(name: str, device: torch.device) -> Verdict:
     """Triton is tuned first, so that the kernels that are tried are those that will be used."""
-    doing = "choosing tiles"
+    doing = "starting"
     try:
+        torch.cuda.set_device(device)
+        doing = "choosing tiles"
         tuning = timing.tune(device) if name == "triton" else Tuning()
         with trying(tuning):
             for trial in trials.TRIALS:
@@ -22,17 +27,15 @@ def judge(name: str, device: torch.device) -> Verdict:
                 trials.run(trial, name, device)
             doing = "timing"
             return Verdict(PASSED, "", timing.time_jobs(name, device), tuning)
-    except torch.OutOfMemoryError:
-        sys.exit(OUT_OF_MEMORY)
     except Exception as error:  # Compilers and drivers raise errors of every kind.
+        if isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS_OF_A_BUSY_CARD):
+            sys.exit(OUT_OF_MEMORY)
         return Verdict(FAILED, f"{doing}: {type(error).__name__}: {' '.join(str(error).split())}")
 
 
 def main() -> None:
     name, device_name, result = sys.argv[1:]
-    device = torch.device(device_name)
-    torch.cuda.set_device(device)
-    Path(result).write_text(json.dumps(judge(name, device)))
+    Path(result).write_text(json.dumps(judge(name, torch.device(device_name))))
 
 
 if __name__ == "__main__":

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .._kernels.belief_nets import select_backend
-from .._kernels.belief_nets.interface import Backend, Negatives, Offsets, Step
+from .._kernels.belief_nets.interface import Backend, Layer, Negatives, Offsets, Step
 from .._kernels.belief_nets.plain.backend import PlainBackend
+from .._kernels.belief_nets.plain.layers import PlainLayer
 from .._kernels.belief_nets.replay import LONGEST, capturing_after
 from .._modes.jumps import Jumps
 from .._units import Weights
@@ -21,6 +22,7 @@ _MOST_STANDARD_ERRORS = 6  # A sound path fails one of the few hundred compariso
 _CHAINS = 20_000
 _SWEEPS = 75
 _STEPS = 110
+_BLOCK = 8
 _EARLY_CAPTURES = {LONGEST: 1, 8: 1, 1: 1}
 # Rows, visible and hidden units. No tile divides them, and the last fills a card, so that it gets the large tiles.
 _SHAPES = ((100, 784, 500), (37, 333, 77), (2100, 1300, 1030))
@@ -139,6 +141,65 @@ def wide_layers_against_the_plain_path(name: str, device: torch.device) -> None:
         _require_close("AIS weights", gains, -truth.free_energy(visible) - units * math.log(2), 0.02)
 
 
+def blocks_against_single_sweeps(name: str, device: torch.device) -> None:
+    """A kernel that loops is used only for few chains, so enumeration never meets it."""
+    for rows, width, units in _SHAPES:
+        engine = _engine(name, device)
+        machine = _machine(engine, _random_rbm(width, units, 2 / math.sqrt(width)))
+        starts = engine.draw(torch.rand(rows, width))
+        betas = torch.linspace(0, 1, _BLOCK + 1)
+        bases = (torch.randn(2, width), torch.arange(rows) % 2)
+        outcomes = []
+        for length in (1, _BLOCK):
+            engine.reseed(1)
+            swept = starts
+            for _ in range(0, _BLOCK, length):
+                swept = machine.gibbs(swept, length)
+            annealed = starts
+            log_weights = torch.zeros(rows, dtype=torch.float64, device=device)
+            for first in range(0, _BLOCK, length):
+                annealed, gains = machine.anneal(annealed, betas[first : first + length + 1], *bases)
+                log_weights += gains
+            outcomes.append((swept, annealed, log_weights))
+        for what, single, block in zip(("sweeps", "annealing", "AIS weights"), *outcomes, strict=True):
+            _require_close(f"a block of {what}", block, single, 0.02)
+
+
+def training_draws_against_the_plain_path(name: str, device: torch.device) -> None:
+    """Training rounds the weights, and so has kernels of its own."""
+    for rows, width, units in _SHAPES:
+        engine = _engine(name, device)
+        truth = _roundable_weights(width, units)
+        reference = _reference().machine_learner(truth).machine
+        learner = engine.machine_learner(_cast(engine, truth))
+        starts = torch.rand(rows, units).round().double()
+        hidden = engine.draw(starts)
+        negatives = learner.advance(hidden.clone(), 1)
+        visible = engine.to_tensor(negatives.visible, width).cpu().double()
+        _require_draws("visible draws", visible, _expected(reference.down, starts))
+        _require_draws("hidden draws", engine.to_tensor(negatives.hidden, units), _expected(reference.up, visible))
+
+        engine.reseed(1)
+        in_a_block = learner.advance(hidden.clone(), 2).visible
+        engine.reseed(1)
+        singly = learner.advance(learner.advance(hidden, 1).hidden, 1).visible
+        _require_alike("a block of sweeps", in_a_block, singly)
+
+
+def _roundable_weights(width: int, units: int) -> Weights:
+    """Return weights in float64 that float16 holds all but exactly."""
+    return Weights(*(torch.randn(shape).half().double() / 16 for shape in [(units, width), units, width]))
+
+
+def _cast(engine: Backend, weights: Weights) -> Weights:
+    return Weights(*(engine.cast(each) for each in weights if each is not None))
+
+
+def _expected(layer: Layer, inputs: Tensor) -> Tensor:
+    assert isinstance(layer, PlainLayer)
+    return layer.expected(inputs)
+
+
 def _require_draws(what: str, bits: Tensor, probabilities: Tensor) -> None:
     """Each draw is scored by its own probability, so that those of other rows or units would not pass."""
     scores = probabilities - 0.5
@@ -155,8 +216,8 @@ def steps_against_the_plain_path(name: str, device: torch.device) -> None:
     step = Step(lr=0.01, square_weight=1.0, offset_weight=1.0, weight_decay=0.02, eps=0.05)
     for rows, width, units in _SHAPES:
         engine = _engine(name, device)
-        truth = Weights(*(torch.randn(shape).half().double() / 16 for shape in [(units, width), units, width]))
-        weights = Weights(*(engine.cast(each) for each in truth if each is not None))
+        truth = _roundable_weights(width, units)
+        weights = _cast(engine, truth)
         learner = engine.machine_learner(weights)
         reference = _reference().machine_learner(truth)
         data = torch.rand(rows, width).round().double()
@@ -237,6 +298,8 @@ TRIALS = (
     replays_see_the_step_size,
     chains_against_enumeration,
     annealing_against_enumeration,
+    blocks_against_single_sweeps,
+    training_draws_against_the_plain_path,
     steps_against_the_plain_path,
     replays_against_plain_launches,
 )
