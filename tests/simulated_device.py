@@ -22,6 +22,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchstoch import _cuda_graphs
+
 CPU = torch.device("cpu")
 _Generator = torch.Generator
 
@@ -82,6 +84,7 @@ class SimulatedDevice:
         self.default_device = None
         self.sync_debug_mode = 0
         self.graph = None  # The one that is being captured.
+        self.workspaces = {}  # The pool that holds cuBLAS's, for each stream.
         self.is_placing = False  # Whether the call in progress makes its new tensors on the device.
         self.reset_counts()
 
@@ -106,7 +109,9 @@ class SimulatedDevice:
             raise RuntimeError("called a synchronizing CUDA operation")
         self.count("waits")
 
-    def copy_across(self, is_blocking):
+    def copy_across(self, is_blocking, ends_here=True):
+        if not (is_blocking or (ends_here and self.device.type == "cuda")):
+            raise RuntimeError("a copy that does not block races with the host, unless it goes to CUDA")
         if self.graph is not None:
             raise RuntimeError("Cannot copy between CPU and CUDA tensors during CUDA graph capture")
         self.count("launches")
@@ -145,6 +150,7 @@ class SimulatedDevice:
         self._stack = ExitStack()
         patch = self._stack.enter_context(pytest.MonkeyPatch.context())
         patch.setattr(torch, "Generator", Generator)
+        patch.setattr(_cuda_graphs, "_capture_stream", cache(_cuda_graphs._capture_stream.__wrapped__))
         patch.setattr(torch, "set_default_device", lambda device: setattr(self, "default_device", device))
         patch.setattr(torch, "get_default_device", lambda: torch.device(self.default_device or "cpu"))
         module = getattr(torch, self.device.type)
@@ -198,10 +204,11 @@ class SimulatedDevice:
             "get_sync_debug_mode": lambda: self.sync_debug_mode,
             "set_sync_debug_mode": lambda mode: setattr(self, "sync_debug_mode", mode),
             "default_generators": (self.generator,),
-            "Stream": lambda device=None: SimpleNamespace(),
+            "Stream": lambda device=None: object(),
+            "stream": nullcontext,
             "is_current_stream_capturing": lambda: self.graph is not None,
             "CUDAGraph": lambda: Graph(self),
-            "graph": lambda graph, *_, **__: graph.capturing(),
+            "graph": lambda graph, *where, **_: graph.capturing(*where),
         }
 
     @contextmanager
@@ -260,7 +267,7 @@ class _Calls(TorchFunctionMode):
                 raise TypeError(f"can't convert {self.gpu.device} device type tensor to numpy. Use Tensor.cpu() first.")
             return function(self._move("cpu", arguments[0]), *arguments[1:], **options)
         if name == "copy_" and is_marked(arguments[0]) != is_marked(arguments[1]):
-            self.gpu.copy_across(not options.get("non_blocking"))
+            self.gpu.copy_across(not options.get("non_blocking"), is_marked(arguments[0]))
             with torch._C._DisableTorchDispatch():
                 return function(*arguments, **options)
         if is_on_device and name == "one_hot" and len(arguments) == 2:  # Only a CPU reads the labels to check them.
@@ -333,7 +340,7 @@ class _Calls(TorchFunctionMode):
         }
         if not crosses:
             return self._call(torch.Tensor.to, (tensor,), options, is_on_device)
-        self.gpu.copy_across(not is_asynchronous)
+        self.gpu.copy_across(not is_asynchronous, is_on_device)
         with torch._C._DisableTorchDispatch():
             return self._call(torch.Tensor.to, (tensor,), options, is_on_device)
 
@@ -378,6 +385,8 @@ class _Operators(TorchDispatchMode):
         if traits.name == "copy_" and not is_marked(arguments[0]):
             gpu.copy_across(True)
             return operator(*arguments, **options)
+        if gpu.graph is not None:
+            gpu.graph.use(traits.name)
         function = operator
         if traits.is_random and not any(isinstance(each, _Generator) for each in [*arguments, *options.values()]):
             function = gpu.with_own_generator(operator)

@@ -2,6 +2,7 @@
 
 As on a GPU, a capture changes nothing, and a replay repeats the kernels on the same memory with the same numbers.
 A graph keeps no tensor alive. Where a GPU would quietly read memory that has been freed, this raises an error.
+That includes cuBLAS's workspace, which each stream takes from a graph's pool and keeps until a graph of it ends.
 """
 
 import itertools
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 _addresses = itertools.count()
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "addmv_"}
 
 
 def storage_of(tensor):
@@ -54,6 +56,10 @@ class _Pointer(NamedTuple):
     layout: tuple
 
 
+class _Pool:
+    """Memory that lasts while a graph or a workspace is in it."""
+
+
 class Graph:
     def __init__(self, gpu):
         self.gpu = gpu
@@ -61,18 +67,34 @@ class Graph:
         self.storages = {}  # Weak references, by address.
         self.scratch = set()  # The addresses that were allocated during the capture.
         self.last_use = {}
+        self.stream = None
+        self.own_pool = None
+        self.workspace_pools = []  # Weak references.
 
     def pool(self):
-        return None
+        return self.own_pool
+
+    def reset(self):
+        self.gpu.workspaces.pop(self.stream, None)
+        self.stream = None
+        self.own_pool = None
+
+    __del__ = reset
+
+    def use(self, operator_name):
+        if operator_name in _PRODUCTS:
+            self.workspace_pools.append(weakref.ref(self.gpu.workspaces.setdefault(self.stream, self.own_pool)))
 
     def register_generator_state(self, generator):
         pass
 
     @contextmanager
-    def capturing(self):
+    def capturing(self, pool=None, stream="default"):
         """The kernels are run, for the shapes of their results, and afterwards undone."""
         self.gpu.wait()
         self.gpu.graph = self
+        self.stream = stream
+        self.own_pool = pool or _Pool()
         self.old_values = {}
         self.old_states = {self.gpu.generator: self.gpu.generator.get_state()}
         try:
@@ -123,6 +145,8 @@ class Graph:
         memory = {address: storage for address, weak in self.storages.items() if (storage := weak()) is not None}
         if self.storages.keys() - memory.keys() - self.scratch:
             raise RuntimeError("a graph uses memory that has been freed since its capture")
+        if not all(pool() for pool in self.workspace_pools):
+            raise RuntimeError("a graph uses a cuBLAS workspace that has been freed since its capture")
         if not self.gpu.is_dry:
             with self.gpu.unobserved(), torch.no_grad():
                 self._run(memory)

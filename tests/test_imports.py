@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # A part may import the parts in earlier rows, and none in its own row.
 LEVELS = [
-    {"_checks", "_console", "_precision", "_processes", "_progress", "_warn"},
+    {"_checks", "_console", "_cuda_graphs", "_precision", "_processes", "_progress", "_transfers", "_warn"},
     {"_storage", "_seeds"},
     {"_units"},
     {"_backends", "_kernels"},

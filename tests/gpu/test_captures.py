@@ -1,5 +1,8 @@
 """Optimizers, `mcmc` and linear models on the simulated device, and on a card if there is one."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from optimizers import ALL, PARTS, new_model, outcome, prepare
@@ -71,6 +74,47 @@ def test_an_ordinary_optimizer_refuses_to_be_captured(gpu):
         optimizer.step()
 
 
+@pytest.mark.parametrize("name", [name for name in ALL if "SVRG" not in name])  # Its state comes from `snapshot`.
+def test_a_graph_may_not_hold_the_first_step(gpu, name):
+    model = new_model().cuda()
+    optimizer = capturable(name, model.parameters())
+    sum(parameter.sum() for parameter in model.parameters()).backward()
+    prepare(optimizer, 0, None)
+    with pytest.raises(RuntimeError, match="before the capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        optimizer.step()
+
+
+def stepped_and_captured(lr, has_scheduler=True):
+    weight = torch.zeros(1, device="cuda")
+    weight.grad = torch.ones_like(weight)
+    optimizer = DecayingSGD([weight], lr, power=0, capturable=True)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) if has_scheduler else None
+    optimizer.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    return weight, optimizer, scheduler, graph
+
+
+@pytest.mark.usefixtures("_any_gpu")
+@pytest.mark.filterwarnings("error:lr is on the host")
+def test_replays_follow_a_scheduler_or_there_is_a_warning():
+    weight, _, scheduler, graph = stepped_and_captured(torch.ones((), device="cuda"))
+    for _ in range(2):
+        scheduler.step()
+        graph.replay()
+    assert weight.item() == -1.75
+    stepped_and_captured(1.0, has_scheduler=False)
+    for lr, has_scheduler in [(1.0, True), (torch.ones(()), False)]:
+        with pytest.warns(UserWarning, match="lr is on the host"):
+            stepped_and_captured(lr, has_scheduler)
+
+
+def test_loading_a_state_warns_that_the_graph_is_stale(gpu):
+    _, optimizer, *_ = stepped_and_captured(1.0, has_scheduler=False)
+    with pytest.warns(UserWarning, match="capture it again"):
+        optimizer.load_state_dict(optimizer.state_dict())
+
+
 def sample(kernel, **options):
     initial = torch.zeros(8, 2, device="cuda")
     return mcmc.sample(lambda x: -x.square().sum(1) / 2, initial, kernel=kernel, warmup=10, **options, **QUIET)
@@ -102,6 +146,24 @@ def test_a_density_that_waits_is_found_before_the_capture(gpu):
     with pytest.warns(UserWarning, match="could not be captured as a CUDA graph .*synchronizing"):
         mcmc.sample(reading, torch.zeros(8, 2, device="cuda"), kernel=KERNELS[0], warmup=10, draws=4, graph=True)
     assert (gpu.captured, torch.cuda.get_sync_debug_mode()) == (0, 0)
+
+
+@pytest.mark.usefixtures("_any_gpu")
+@pytest.mark.parametrize(
+    ("draw", "cause"),
+    [
+        (random.random, "on the CPU"),
+        (np.random.rand, "on the CPU"),
+        (lambda: torch.rand(()), "on the CPU"),
+        (np.random.default_rng(0).random, "replay differs"),
+    ],
+    ids=["random", "numpy", "torch", "private"],
+)
+def test_a_step_that_a_graph_would_freeze_is_not_replayed(draw, cause):
+    kernel = mcmc.Gibbs({(0,): lambda x: x[:, :1] * 0 + draw(), (1,): mcmc.Metropolis()})
+    with pytest.warns(UserWarning, match=f"could not be captured as a CUDA graph .*{cause}"):
+        draws = sample(kernel, draws=10, graph=True).draws
+    assert draws[..., 0].cpu().unique().numel() == 10
 
 
 @pytest.mark.usefixtures("_any_gpu")

@@ -1,5 +1,7 @@
 """Graphs on the simulated device: what they compute, and what each step costs the host."""
 
+import gc
+
 import pytest
 import torch
 
@@ -66,6 +68,30 @@ def test_sweeps_cost_the_host_one_launch_for_each_block(gpu, path):
     launches, waits = cost(gpu, lambda: machine.anneal(starts, *path_from))
     assert (gpu.replays, waits) == (3, 0)
     assert launches <= 30
+
+
+@pytest.mark.parametrize("where", ["simulated", pytest.param("card", marks=pytest.mark.cuda)])
+def test_a_machines_graphs_outlive_those_of_another(where, request):
+    if where == "simulated":
+        request.getfixturevalue("gpu")
+    rbm = RBM(784, 200, device="cuda")
+    engine = rbm._backend("graphs")
+    starts = engine.draw(torch.rand(16, 784))
+    machines = [engine.machine(rbm.weight, rbm.hidden_bias, rbm.visible_bias) for _ in range(2)]
+    with capturing_after({1: 1}):
+        for index in range(2):
+            engine.reseed(0)
+            expected = machines[index].gibbs(starts, 3)
+        del machines[0]
+        gc.collect()
+        torch.cuda.empty_cache()
+        engine.reseed(0)
+        assert torch.equal(machines[0].gibbs(starts, 3), expected)
+
+
+def test_rows_on_the_device_may_pick_from_a_table_on_the_host(gpu, path):
+    engine = RBM(6, 4, device="cuda")._backend(path)
+    assert len(engine.draw(torch.eye(6), torch.arange(2, device="cuda"))) == 2
 
 
 def clustered(rows):

@@ -33,11 +33,20 @@ def captured(work):
         (lambda: captured(lambda: torch.tensor([1.0], device="cuda")), "during CUDA graph capture"),
         (lambda: captured(lambda: on_gpu()[torch.arange(2)]), "during CUDA graph capture"),
         (lambda: captured(on_gpu().exp).replay(), "has been freed"),
+        (lambda: on_gpu().to("cpu", non_blocking=True), "races"),
     ],
 )
 def test_mistakes_are_refused(gpu, mistake, message):
     with pytest.raises((RuntimeError, TypeError), match=message):
         mistake()
+
+
+def test_the_end_of_a_graph_frees_the_workspace_of_a_later_one(gpu):
+    square = on_gpu().diag()
+    first, second = (captured(lambda: square @ square) for _ in range(2))
+    first.reset()
+    with pytest.raises(RuntimeError, match="workspace that has been freed"):
+        second.replay()
 
 
 def test_launches_and_waits_are_counted_through_autograd(gpu):

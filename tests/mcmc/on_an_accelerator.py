@@ -4,6 +4,8 @@ The device computes on the CPU. Like Apple's MPS it has no float64, has its own 
 are elsewhere. Its graphs, like CUDA's, replay recorded operations on the recorded tensors, and cannot read a value.
 """
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.distributions import Normal, constraints
@@ -111,7 +113,7 @@ class Simulation(TorchDispatchMode):
             raise TypeError("this device has no float64")
         return tree_map_only(torch.Tensor, OnDevice, result) if ends_there else result
 
-    def capture(self, work, device):
+    def capture(self, work, device, sibling):
         tape = self.tape = []
         before = GENERATOR.get_state()
         try:
@@ -128,7 +130,7 @@ class Simulation(TorchDispatchMode):
                     if isinstance(old, torch.Tensor):
                         old.copy_(new)
 
-        return replay
+        return SimpleNamespace(replay=replay)
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 from .._checks import check_room, device_memory
 from .._kernels.belief_nets.interface import Backend, States
+from .._transfers import send
 from .._units import BINARY, Units
 from .._units.base import check_reals
 from .frames import frame_numbers, is_frame, is_series
@@ -209,7 +210,7 @@ class Rows:
 
     def take(self, rows: Tensor) -> Tensor:
         """Return the values of some rows, dense."""
-        rows = rows.to(self.table.device, non_blocking=self.table.is_cuda)
+        rows = send(rows, self.table.device)
         return take_sparse_rows(self.table, rows, self.longest_row) if self.sparse else self.table[rows]
 
     def _encode(self, values: Tensor) -> Tensor:

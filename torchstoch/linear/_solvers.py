@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._kernels.linear.arguments import Indices, LazyWeights, Schedule, StepSettings, Table, Visits
 from .._kernels.linear.losses import LOGISTIC
+from .._transfers import send
 from ._methods import SAGA, SGD, SVRG
 from ._problem import Problem
 
@@ -69,7 +70,7 @@ class LazySolver(Solver):
 
     def _batches(self, problem: Problem, order: Indices) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """Yield the rows of each batch, their features, and their loss and its slopes at the weights of that moment."""
-        for rows in torch.from_numpy(order).to(problem.design.device, non_blocking=True).split(self.batch_size):
+        for rows in send(torch.from_numpy(order), problem.design.device).split(self.batch_size):
             features = problem.design.take(rows)
             yield rows, features, *problem.slopes(features, rows, self.vectors.chunk(2)[0], self.biases.chunk(2)[0])
 

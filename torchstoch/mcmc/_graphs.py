@@ -1,41 +1,38 @@
 """Replaying a tuned kernel's step as a CUDA graph, which takes one launch from the host in place of hundreds."""
 
+import pickle
+import random
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from .._cuda_graphs import capture
 from .._seeds import private_rng
 from .._warn import warn
 from ._kernel import Info, Kernel, State
-from ._positions import take
+from ._positions import Position, flatten, take
 from ._target import first_line, without_validation
 
 _MOST_GRAPHS = 64
+_TOLERANCE = 1e-3  # A gradient that adds atomically rounds in a varying order.
 
 
 class _Graph(NamedTuple):
-    """A function that makes one step in the buffers, and the report that each call of it overwrites."""
+    """A graph that makes one step in the buffers, and its report, which a replay of any graph may overwrite."""
 
-    replay: Callable[[], None]
+    graph: Any
     info: Info
 
 
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def capture(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Record the launches of `work` without running them, and return a function that runs them."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph):
-        work()
-    return graph.replay
 
 
 @contextmanager
@@ -50,6 +47,24 @@ def _refusing_waits(device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(before)
+
+
+@contextmanager
+def _refusing_draws_on_the_host() -> Iterator[None]:
+    """A graph would repeat such a draw for ever, and the chains would have another law."""
+
+    def states() -> tuple[Any, ...]:
+        numpy_state = pickle.dumps(np.random.get_bit_generator().state)
+        return random.getstate(), numpy_state, torch.get_rng_state().tolist()
+
+    before = states()
+    yield
+    if states() != before:
+        raise RuntimeError("it draws random numbers on the CPU")
+
+
+def _outcome(position: Position, log_prob: Tensor) -> Tensor:
+    return torch.cat([flatten(position), log_prob[:, None]], 1)
 
 
 class Replayer:
@@ -74,11 +89,31 @@ class Replayer:
         if key not in self._graphs:
             return self._kernel.step(state)
         _copy(self._buffers, _carried(state))
-        self._graphs[key].replay()
+        self._graphs[key].graph.replay()
         return self._buffered(replace(state, step=state.step + 1)), self._graphs[key].info
 
     def _capture(self, key: Hashable, state: State) -> None:
-        self._buffers = self._buffers or tree_map_only(Tensor, Tensor.clone, _carried(state))
+        start = tree_map_only(Tensor, Tensor.clone, _carried(state))
+        self._buffers = self._buffers or tree_map_only(Tensor, Tensor.clone, start)
+        faults = vars(state.target.faults).copy()
+        try:
+            with without_validation():
+                self._graphs[key] = self._proven_graph(state, start)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Whatever waits for the device fails, each in its own way.
+            self._has_failed = True
+            warn(
+                f"a step could not be captured as a CUDA graph ({first_line(error)}), so the run goes on without; "
+                "log_prob and proposals must do the same work at every call, draw random numbers on the device, "
+                "and read no value from it, as .item(), if and linalg.cholesky do"
+            )
+        finally:
+            _copy(self._buffers, start)  # They may be the tensors of `state`.
+            vars(state.target.faults).update(faults)
+
+    def _proven_graph(self, state: State, start: dict[str, Any]) -> _Graph:
+        """Return a graph of the step from `state`, which carries `start`, if its replay does what a plain step does."""
         device = state.log_prob.device
         reports = []
 
@@ -87,23 +122,19 @@ class Replayer:
             _copy(self._buffers, _carried(moved))
             reports.append(info)
 
-        faults = vars(state.target.faults).copy()
-        try:
-            with without_validation():
-                # A capture that fails can leave the generator unusable, so a step that is thrown away comes first.
-                with private_rng(0, device), _refusing_waits(device):
-                    self._kernel.step(state)
-                self._graphs[key] = _Graph(capture(work, device), reports[0])
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Whatever waits for the device fails, each in its own way.
-            self._has_failed = True
-            warn(
-                f"a step could not be captured as a CUDA graph ({first_line(error)}), so the run goes on without; "
-                "log_prob must not read a value from the device, as .item(), if and linalg.cholesky do"
-            )
-        finally:
-            vars(state.target.faults).update(faults)
+        # A capture that fails can leave the generator unusable, so the plain step comes first.
+        with private_rng(0, device), _refusing_waits(device), _refusing_draws_on_the_host():
+            expected, _ = self._kernel.step(state)
+            outcome = _outcome(expected.position, expected.log_prob)
+        sibling = next((each.graph for each in self._graphs.values()), None)
+        graph = capture(work, device, sibling)
+        _copy(self._buffers, start)
+        with private_rng(0, device):
+            graph.replay()
+        replayed = _outcome(self._buffers["position"], self._buffers["log_prob"])
+        if not torch.allclose(replayed, outcome, _TOLERANCE, _TOLERANCE, equal_nan=True):
+            raise RuntimeError("its replay differs from a plain step with the same random numbers")
+        return _Graph(graph, reports[0])
 
     def _buffered(self, state: State) -> State:
         """`state` with the buffers for its tensors. The count of faults, which the target holds, is set in place."""

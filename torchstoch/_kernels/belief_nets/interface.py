@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._precision import has_float64
 from ..._processes import ProcessGroup
+from ..._transfers import send
 from ..._units import BINARY, Units, Weights
 from .replay import Replayer
 
@@ -257,7 +258,7 @@ class Backend(ABC):
         """Return states of `units` from some rows of a dense table of values."""
         if type(units) is type(BINARY):
             return self.draw(table, rows)
-        return self.states_of(units.encode(table[rows.to(table.device, non_blocking=table.is_cuda)]), units)
+        return self.states_of(units.encode(table[send(rows, table.device)]), units)
 
     @abstractmethod
     def to_tensor(self, states: States, width: int) -> Tensor:
@@ -269,11 +270,11 @@ class Backend(ABC):
 
     def take(self, states: States, rows: Tensor) -> States:
         """Return some rows, by their indices."""
-        return states[rows.to(self.device, non_blocking=True)]
+        return states[send(rows, self.device)]
 
     def put(self, states: States, rows: Tensor, new: States) -> None:
         """Overwrite some rows. Of several for one index the last is kept, and on a GPU any one of them."""
-        states[rows.to(self.device, non_blocking=True)] = new
+        states[send(rows, self.device)] = new
 
     def where(self, mask: States, chosen: States, otherwise: States) -> States:
         return chosen.where(mask > 0, otherwise)

@@ -4,18 +4,17 @@ A graph keeps the addresses of its tensors and the value of every Python number.
 state in place, and reads whatever differs from step to step from a `Tape` in device memory.
 """
 
-import gc
-import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from ..._cuda_graphs import capture
 
 LONGEST = 32
 
@@ -24,7 +23,6 @@ LONGEST = 32
 _LEAST_USE = MappingProxyType({LONGEST: 1024, 8: 128, 1: 16})
 
 _least_use: ContextVar[Mapping[int, int]] = ContextVar("least use", default=_LEAST_USE)
-_capturing = threading.Lock()
 
 Work = Callable[[Sequence[Any]], None]
 """Launches a step of each of these kinds, on the same tensors at each call, and never waits for the device."""
@@ -117,42 +115,11 @@ class Replayer:
 
     def _capture(self, launch: Callable[[], None]) -> Any:
         # These graphs never overlap and leave no result in their scratch memory, so they can share it.
-        pool = next((graph.pool() for graph in self._graphs.values()), None)
-        with _capturing, _without_collection(), torch.cuda.device(self.device):
-            graph = torch.cuda.CUDAGraph()
-            _register(graph, self.rng.captured_generator)
-            # "thread_local" leaves a DataLoader's threads free to use CUDA.
-            with torch.cuda.graph(graph, pool, _capture_stream(self.device), capture_error_mode="thread_local"):
-                launch()
-        return graph
+        sibling = next(iter(self._graphs.values()), None)
+        return capture(launch, self.device, sibling, self.rng.captured_generator)
 
 
 def _is_capturing(device: torch.device) -> bool:
     """Say whether the caller is making a graph of its own, within which no other can be made or replayed."""
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
-
-
-@cache
-def _capture_stream(device: torch.device) -> Any:
-    """cuBLAS keeps a workspace for each stream, so all captures on a device use the same one."""
-    return torch.cuda.Stream(device)
-
-
-def _register(graph: Any, generator: torch.Generator | None) -> None:
-    """Later versions of PyTorch find a graph's generators themselves."""
-    if generator is not None and torch.__version__ < "2.14":
-        with warnings.catch_warnings(action="ignore"):
-            graph.register_generator_state(generator)
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """The garbage collector might destroy another graph, and that spoils a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

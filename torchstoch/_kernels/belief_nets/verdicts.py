@@ -68,7 +68,9 @@ def _driver_version() -> str:
 def _source_checksum() -> str:
     """A checkout changes without a new version, and its old verdict says nothing of new kernels."""
     digest = hashlib.blake2b(digest_size=4)
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
+    kernels = Path(__file__).parent
+    package = kernels.parents[1]
+    for path in [*sorted(kernels.rglob("*.py")), package / "_cuda_graphs.py", package / "training" / "_replay.py"]:
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

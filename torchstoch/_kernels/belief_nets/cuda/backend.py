@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...._transfers import send
 from ...._units import BINARY, Units, Weights
 from ..interface import Backend, Inference, Layer, LayerLearner, Machine, MachineLearner
 from ..replay import Replayer
@@ -35,7 +36,7 @@ class TritonBackend(Backend):
 
     def draw(self, probabilities: Tensor, rows: Tensor | None = None) -> Tensor:
         if rows is not None:
-            rows = rows.to(probabilities.device, torch.int64, non_blocking=True).contiguous()
+            rows = send(rows, probabilities.device).long().contiguous()
             in_place = probabilities.device == self.device and probabilities.dtype == self.dtype
             if not (in_place and probabilities.is_contiguous()):
                 probabilities = probabilities[rows]

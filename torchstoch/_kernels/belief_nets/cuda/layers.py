@@ -7,6 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ...._transfers import send
 from ...._units import Units
 from ..interface import Layer
 from . import categorical, sampling, tiles
@@ -40,7 +41,7 @@ class Columns:
         self.sizes = [size or 0 for size in units.categories(units.columns(width))]
         self.width = sum(self.sizes)
         starts = torch.tensor([0, *accumulate(self.sizes)], dtype=torch.int32, device="cpu")
-        self.starts = starts.to(launch.device, non_blocking=True)
+        self.starts = send(starts, launch.device)
 
     def choose(self, fields: Tensor, states: Tensor | None, probabilities: Tensor | None = None) -> None:
         """Write draws at these contiguous `fields`, and their probabilities, into tables whose padding is 0."""

@@ -10,6 +10,7 @@ import triton
 from torch import Tensor
 
 from ...._processes import ProcessGroup
+from ...._transfers import send
 from ...._units import Weights
 from ..interface import (
     Gradient,
@@ -103,7 +104,7 @@ class _Learner(Learner):
     def descend(self, contrast: _Sums, squares: Weights, offsets: Offsets, step: Step | Tensor) -> None:
         check_in_place(self.weights, squares, offsets, self.rounded.device)
         if isinstance(step, Step):
-            step = torch.tensor(step, dtype=torch.float32, device="cpu").to(self.launch.device, non_blocking=True)
+            step = send(torch.tensor(step, dtype=torch.float32, device="cpu"), self.launch.device)
         for offset, means in zip(offsets, (contrast.input_means, contrast.output_means), strict=True):
             self.launch(learning.move_offset, _strips(offset), offset, means, step, len(offset), _STRIP["COLUMNS"])
         self.launch(

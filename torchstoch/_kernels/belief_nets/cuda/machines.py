@@ -6,6 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ...._transfers import send
 from ..interface import Machine, check_bases
 from ..replay import Replayer, Tape
 from . import sampling
@@ -87,7 +88,7 @@ class TritonMachine(Machine):
 
     def anneal(self, visible: Tensor, betas: Tensor, bases: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
         check_bases(bases, components, len(self.down.bias), len(visible))
-        base = bases.detach().to(self.down.bias)[components.to(visible.device, non_blocking=True)]
+        base = bases.detach().to(self.down.bias)[send(components, visible.device)]
         if self._annealed is None or len(self._annealed.visible) != len(visible):
             self._annealed = _AnnealedChains(self, len(visible))
         chains = self._annealed

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...._transfers import send
 from ...._units import Weights
 from ..interface import Gradient, Offsets, Step, UnitParameter
 from ..plain.learners import PlainLayerLearner, PlainMachineLearner
@@ -22,7 +23,7 @@ class _DeviceStep(NamedTuple):
     @classmethod
     def of(cls, step: Step | Tensor, like: Tensor) -> "_DeviceStep":
         if isinstance(step, Step):
-            step = torch.tensor(step, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)
+            step = send(torch.tensor(step, dtype=like.dtype, device="cpu"), like.device)
         return cls(*step)
 
     def fall(self, gradient: Tensor, square: Tensor) -> Tensor:

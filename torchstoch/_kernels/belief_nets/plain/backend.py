@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...._transfers import send
 from ...._units import BINARY, Units, Weights
 from ..interface import Backend, Inference, Layer, LayerLearner, Machine, MachineLearner
 from .inference import PlainInference
@@ -26,7 +27,7 @@ class PlainBackend(Backend):
 
     def draw(self, probabilities: Tensor, rows: Tensor | None = None) -> Tensor:
         if rows is not None:
-            probabilities = probabilities[rows.to(probabilities.device, non_blocking=True)]
+            probabilities = probabilities[send(rows, probabilities.device)]
         return self.states_of(probabilities, BINARY)
 
     def draw_at(self, fields: Tensor, units: Units) -> Tensor:

@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ...._transfers import send
 from ...._units import BINARY, Units, Weights, softplus
 from ..interface import Layer, Machine, row_sums, widest_float
 
@@ -72,12 +73,12 @@ class PlainMachine(Machine):
         return -row_sums(hidden * self.up.bias) - row_sums(visible_terms)
 
     def anneal(self, visible: Tensor, betas: Tensor, bases: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
-        return self._anneal(visible, betas, self.cast(bases)[components.to(visible.device, non_blocking=True)])
+        return self._anneal(visible, betas, self.cast(bases)[send(components, visible.device)])
 
     def _anneal(self, visible: Tensor, betas: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:
         bias_gap = self.down.bias - base
         log_weights = visible.new_zeros(len(visible), dtype=widest_float(visible.device))
-        for before, beta in pairwise(betas.to(visible.dtype).to(visible.device, non_blocking=True)):
+        for before, beta in pairwise(send(betas.to(visible.dtype), visible.device)):
             visible, gains = self._anneal_once(visible, before, beta, base, bias_gap)
             log_weights += gains
         return visible, log_weights
