@@ -211,7 +211,7 @@ class Rows:
     def take(self, rows: Tensor) -> Tensor:
         """Return the values of some rows, dense."""
         rows = send(rows, self.table.device)
-        return take_sparse_rows(self.table, rows, self.longest_row) if self.sparse else self.table[rows]
+        return take_sparse_rows(self.table, rows, self.longest_row) if self.sparse else self.table.index_select(0, rows)
 
     def _encode(self, values: Tensor) -> Tensor:
         return values if self.units is None else self.units.encode(values)

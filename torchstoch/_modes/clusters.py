@@ -96,18 +96,27 @@ def _join(points: Tensor, labels: Tensor, noise: Tensor) -> tuple[Tensor, float]
     lengths = points.square().sum(1).double()
     products = (points @ (points.T @ one_hot(labels).to(points))).double()  # Of each row with each component's sum.
     components = Mixture.of(points, labels)
+    means = components.means.double()
+    grams = [each @ each.T for each in (means * noise, means)]
     cluster_of = torch.arange(products.shape[1], device="cpu")
     while cluster_of.max() > 0:
         members = one_hot(cluster_of).double()
         fractions = members.T * components.counts
-        means = fractions / fractions.sum(1, keepdim=True) @ components.means.double()
-        noise_between = torch.cdist(means * noise, means * noise) / torch.cdist(means, means).clamp(min=1e-12)
+        noisy, plain = (_distances(fractions / fractions.sum(1, keepdim=True), gram) for gram in grams)
+        noise_between = noisy / plain.clamp(min=1e-12)
         separations = _separations(products @ members, lengths, cluster_of[labels], noise_between)
         if separations.min() > _GAP:
             return cluster_of, float(separations.amin(1).median())
         kept, merged = divmod(int(separations.argmin()), len(separations))
         cluster_of = renumber(cluster_of.where(cluster_of != merged, kept))
     return cluster_of, 0.0
+
+
+def _distances(mixtures: Tensor, gram: Tensor) -> Tensor:
+    """Return the distance between each two weighted means of some points, whose inner products are `gram`."""
+    products = mixtures @ gram @ mixtures.T
+    lengths = products.diagonal()
+    return (lengths[:, None] + lengths - 2 * products).clamp(min=0).sqrt()
 
 
 def _separations(products: Tensor, lengths: Tensor, labels: Tensor, noise: Tensor) -> Tensor:

@@ -91,14 +91,16 @@ def _closeness(points: Tensor, centers: Tensor) -> Tensor:
 def _spread_centers(points: Tensor, most: int, generator: torch.Generator) -> Tensor:
     """Choose rows that are far apart, by greedy k-means++ (Arthur and Vassilvitskii 2007)."""
     points = points[torch.randperm(len(points), generator=generator, device="cpu")[:_SEEDING_ROWS]]
-    lengths = points.square().sum(1, keepdim=True)
+    lengths = points.square().sum(1)
     distances = (points - points[0]).square().sum(1)
     chosen = [0]
     while len(chosen) < most and distances.max() > 0:
         candidates = torch.multinomial(distances, _CANDIDATES, replacement=True, generator=generator)
-        shortened = (lengths - 2 * _closeness(points, points[candidates])).clamp(min=0).minimum(distances[:, None])
-        best = shortened.sum(0).argmin()
-        distances = shortened[:, best]
+        shortened = (
+            (lengths - 2 * points[candidates] @ points.T + lengths[candidates, None]).clamp(min=0).minimum(distances)
+        )
+        best = shortened.sum(1).argmin()
+        distances = shortened[best]
         chosen.append(int(candidates[best]))
     return points[chosen]
 

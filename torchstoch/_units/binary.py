@@ -28,6 +28,11 @@ def check_probabilities(values: Tensor, name: str, slack: float = 0.0) -> None:
         raise ValueError(f"{name} must lie in [0, 1] for binary units, but runs from {low:.7g} to {high:.7g}; {remedy}")
 
 
+def _rough_softplus(fields: Tensor) -> Tensor:
+    """This is six times as fast as `softplus` on a CPU, but its error is absolute: tiny results round to 0."""
+    return fields.clamp(min=0) - fields.abs().sigmoid().log()
+
+
 class BinaryUnits(Units):
     """Each unit is on with probability σ(field)."""
 
@@ -90,7 +95,7 @@ class BinaryUnits(Units):
         fields = linear(activities, rbm.weight, rbm.bias)[:, None]
         signs = 1 - 2 * activities.gather(1, picks)
         flipped = fields.addcmul(signs[..., None], rbm.weight.T.contiguous()[picks])
-        gains = signs * rbm.input_bias[picks] + (softplus(flipped) - softplus(fields)).sum(-1)
+        gains = signs * rbm.input_bias[picks] + (_rough_softplus(flipped) - _rough_softplus(fields)).sum(-1)
 
         # Every unit is scored to second order in the weights, so the picks need only estimate that score's error.
         on_hidden = fields[:, 0].sigmoid()
