@@ -65,8 +65,8 @@ def _unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> t
                 stack.directed[0], layers[0], rows, picks.repeat_interleave(repeats), backend
             )
         for up, down in layers[has_gaps:]:
-            latents = up.sample(states)
-            result += down.log_prob(latents, states) - up.log_prob(states, latents)
+            latents, log_proposal = up.propose(states)
+            result += down.log_prob(latents, states) - log_proposal
             states = latents
         if stack.labels is None:
             result -= machine.free_energy(states)

@@ -88,6 +88,18 @@ def snapshot(stepper):
     return values, seen - values["weight"]
 
 
+def error_rounding(stepper, errors):
+    """What the learner's rounding added to these errors, which its carry keeps within half a quantum in any sum."""
+    if not hasattr(stepper.learner, "batch") or stepper.learner.batch.errors.dtype.kind == "f":
+        return torch.zeros_like(errors)
+    batch, (rows, outputs) = stepper.learner.batch, errors.shape
+    panels = torch.from_numpy(batch.errors).double().unflatten(1, (-1, 32))
+    rounding = panels.transpose(0, 1).flatten(1)[:rows, :outputs] * batch.scale - errors
+    assert batch.scale < 1 / 4000
+    assert rounding.cumsum(0).abs().max() < 0.5 * batch.scale + 2e-6
+    return rounding
+
+
 def assert_changes(stepper, before, expected):
     # float16 rounds a probability by up to 2⁻¹², in each of two phases, and a step magnifies that by RATE / EPSILON.
     atol = 5e-6 + in_half_precision(stepper) * 2 * 2**-12 * RATE / EPSILON
@@ -96,7 +108,8 @@ def assert_changes(stepper, before, expected):
 
 
 @pytest.mark.parametrize(
-    ("visibles", "hiddens", "rows", "chains"), [(5, 3, 7, 7), (70, 33, 3, 50), (32, 64, 150, 1), (1, 1, 1, 2)]
+    ("visibles", "hiddens", "rows", "chains"),
+    [(5, 3, 7, 7), (70, 33, 3, 50), (32, 64, 150, 1), (1, 1, 1, 2), (170, 40, 70, 70)],
 )
 def test_machine_steps(engine, fused, visibles, hiddens, rows, chains):
     rbm = randomised(RBM(visibles, hiddens), scale=0.5).requires_grad_(False)
@@ -124,13 +137,17 @@ def test_machine_steps(engine, fused, visibles, hiddens, rows, chains):
             return ((v - mu) @ oracle.centered["input_bias"] + (softplus(field) - lam * field).sum(1)).mean()
 
         negative = bits_of(engine, visible, visibles).double()
-        change = oracle.changes(minus_free_energy(data) - minus_free_energy(negative), count)
+        both = torch.cat([data, negative])
+        signs = torch.tensor([-1 / rows] * rows + [1 / chains] * chains, dtype=torch.float64)[:, None]
+        excess = error_rounding(stepper, signs * (both @ seen.T + before["bias"]).sigmoid())
+        excess_term = (excess * ((both - mu) @ oracle.centered["weight"].T + oracle.centered["bias"])).sum()
+        change = oracle.changes(minus_free_energy(data) - minus_free_energy(negative) - excess_term, count)
         change["bias"] -= change["weight"] @ mu
         change["input_bias"] -= lam @ change["weight"]
         assert_changes(stepper, before, change)
 
 
-@pytest.mark.parametrize(("inputs", "outputs", "rows"), [(5, 3, 7), (70, 33, 40), (32, 64, 1)])
+@pytest.mark.parametrize(("inputs", "outputs", "rows"), [(5, 3, 7), (70, 33, 40), (32, 64, 1), (33, 70, 140)])
 def test_layer_steps(engine, fused, inputs, outputs, rows):
     start = {"weight": 0.5 * torch.randn(outputs, inputs), "bias": torch.randn(outputs)}
     stepper, oracle = Stepper(engine, start, fused), Oracle(start)
@@ -143,7 +160,9 @@ def test_layer_steps(engine, fused, inputs, outputs, rows):
         mu = mu.lerp(given.mean(0), OFFSET_WEIGHT)
         oracle.move_to(weight=before["weight"], bias=before["bias"] + (before["weight"] + rounding) @ mu)
         logits = (given - mu) @ (oracle.centered["weight"] + rounding).T + oracle.centered["bias"]
-        change = oracle.changes(-binary_cross_entropy_with_logits(logits, targets, reduction="sum") / rows, count)
+        excess_term = (error_rounding(stepper, (logits.detach().sigmoid() - targets) / rows) * logits).sum()
+        loss = binary_cross_entropy_with_logits(logits, targets, reduction="sum") / rows
+        change = oracle.changes(-loss - excess_term, count)
         change["bias"] -= change["weight"] @ mu
         assert_changes(stepper, before, change)
 

@@ -82,6 +82,27 @@ def test_scores_match_float64(engine, inputs, outputs, scale):
     torch.testing.assert_close(free_energy, rbm.free_energy(visible), **close)
 
 
+@pytest.mark.parametrize("outputs", [33, 4500])
+def test_proposals_for_rows_that_are_alike_come_with_their_probabilities(engine, outputs):
+    rbm = randomised(RBM(70, outputs), scale=0.02).requires_grad_(False)
+    given = (torch.rand(3, 70).round().repeat_interleave(50, 0) - (torch.rand(150, 70) < 0.1).float()).abs()
+    drawn, log_probs = machine_of(engine, rbm).up.propose(engine.draw(given))
+    bits, law = bits_of(engine, drawn, outputs).double(), torch.distributions.Bernoulli(rbm.double()(given.double()))
+    torch.testing.assert_close(log_probs.cpu().double(), law.log_prob(bits).sum(1), rtol=1e-5, atol=1e-4)
+    slopes = law.probs - 0.5
+    score = ((bits - law.probs) * slopes).sum() / (law.variance * slopes.square()).sum().sqrt()
+    assert abs(score) < MOST_STANDARD_ERRORS
+
+
+def test_dense_and_sparse_rows_in_one_batch_get_their_own_fields(engine):
+    rbm = RBM(101, 45).requires_grad_(False)
+    rbm.weight.copy_(100 * torch.randint(-3, 4, rbm.weight.shape))
+    rbm.hidden_bias.fill_(50)
+    given = (torch.rand(300, 101) < torch.rand(300, 1)).float()
+    drawn = machine_of(engine, rbm).up.sample(engine.draw(given))
+    assert torch.equal(bits_of(engine, drawn, 45), rbm(given).round())
+
+
 def test_annealing_weights_are_unbiased_even_on_a_coarse_path(engine):
     rbm, base = randomised(RBM(5, 4)), torch.randn(5)
     starts = engine.draw(base.sigmoid().expand(100_000, -1))

@@ -90,6 +90,11 @@ class Layer(ABC):
     def log_prob(self, inputs: States, outputs: States) -> Tensor:
         """Return log p(outputs | inputs), of shape (rows,), in float64."""
 
+    def propose(self, inputs: States) -> tuple[States, Tensor]:
+        """Draw the outputs, and return them with their `log_prob`."""
+        outputs = self.sample(inputs)
+        return outputs, self.log_prob(inputs, outputs)
+
 
 class Inference(ABC):
     """What the outputs of a directed layer say about its inputs and its weights."""

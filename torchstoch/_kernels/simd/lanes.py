@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 WIDTH = 32  # One vector of binary units is one uint32.
 
@@ -74,11 +74,17 @@ def _define_operator(instruction: str, *operators: Any) -> None:
     def emit(builder: Any, left: Any, right: Any) -> Any:
         return getattr(builder, instruction)(left, right, flags=["contract"])
 
-    apply = intrinsic(lambda _, left, right: _elementwise(emit, lanes_type, left, right))
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _elementwise(emit, lanes_type)[1](context, builder, signature, values)
+
+    def result_type(left: Any, right: Any) -> Any:
+        return lanes_type if lanes_type in (left, right) else None
+
+    # An `overload` would compile a function for each pair of types, and each literal number is a type.
     for python_operator in operators:
-        overload(python_operator, jit_options={"forceinline": True})(
-            lambda left, right: (lambda left, right: apply(left, right)) if lanes_type in (left, right) else None
-        )
+        type_callable(python_operator)(lambda _: result_type)
+        for operands in [(_LanesType, _LanesType), (_LanesType, types.Number), (types.Number, _LanesType)]:
+            lower_builtin(python_operator, *operands)(generate)
 
 
 _define_operator("fadd", operator.add, operator.iadd)
@@ -96,6 +102,18 @@ def full(_: Any, value: Any) -> Any:
 @intrinsic
 def sqrt(_: Any, x: Any) -> Any:
     return _elementwise(lambda builder, x: _call(builder, "sqrt", x), lanes_type, x)
+
+
+@intrinsic
+def inverse_sqrt(_: Any, x: Any) -> Any:
+    """1 / √x for normal numbers, to a few units in the last place. On x86 it takes neither a root nor a division."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        root = _call(builder, "sqrt", x)
+        root.fastmath.add("fast")
+        return builder.fdiv(FLOATS([1.0] * WIDTH), root, flags=["fast"])
+
+    return _elementwise(emit, lanes_type, x)
 
 
 @intrinsic

@@ -13,14 +13,28 @@ _LOG_2 = math.log(2)
 
 
 @inline
+def _power_of_two(power: Lanes) -> Lanes:
+    """The series is that of exp(x log 2), around the nearest whole number."""
+    rounded = power + _ROUNDER
+    x = power - (rounded - _ROUNDER)
+    tail = _LOG_2**3 / 6 + x * (_LOG_2**4 / 24 + x * (_LOG_2**5 / 120 + x * (_LOG_2**6 / 720)))
+    return (1 + x * (_LOG_2 + x * (_LOG_2**2 / 2 + x * tail))) * to_exponent(rounded)
+
+
+@inline
 def decay(field: Lanes) -> Lanes:
     """exp(-|field|), to a relative error of 2e-6 or less."""
     size = absolute(field)
-    power = where_less(_SATURATION, size, _SATURATION, size) * (-1 / _LOG_2)
-    rounded = power + _ROUNDER
-    x = (power - (rounded - _ROUNDER)) * _LOG_2
-    series = 1 + x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
-    return where_less(_SATURATION, size, 0, series * to_exponent(rounded))
+    result = _power_of_two(where_less(_SATURATION, size, _SATURATION, size) * (-1 / _LOG_2))
+    return where_less(_SATURATION, size, 0, result)
+
+
+@inline
+def one_over_sigmoid(field: Lanes) -> Lanes:
+    """1 / σ(field). A unit is on if this times a uniform number is below 1, which takes no division."""
+    field = where_less(_SATURATION, field, _SATURATION, field)
+    field = where_less(field, -_SATURATION, -_SATURATION, field)
+    return 1 + _power_of_two(field * (-1 / _LOG_2))
 
 
 @inline
@@ -35,8 +49,7 @@ def log(x: Lanes) -> Lanes:
 
 @inline
 def sigmoid(field: Lanes) -> Lanes:
-    smaller = decay(field)
-    return where_less(field, 0, smaller, 1) / (1 + smaller)
+    return 1 / one_over_sigmoid(field)
 
 
 @inline

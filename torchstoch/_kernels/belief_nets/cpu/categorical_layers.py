@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...simd.philox import PhiloxRNG
+from ..interface import Layer
 from . import categorical, sampling
 from .categorical import UNTEMPERED, Columns, Tempering
 from .layers import NumbaLayer, NumbaMachine
@@ -36,6 +37,8 @@ class CategoricalLayer(NumbaLayer):
         result = np.zeros(len(inputs))
         categorical.score(self.projection, self.columns, inputs, outputs, result)
         return torch.from_numpy(result)
+
+    propose = Layer.propose
 
 
 class CategoricalMachine(NumbaMachine):

@@ -3,14 +3,15 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange, types
+from numba import types
 from numba.extending import intrinsic
 
-from ...simd.blocks import block_bounds
-from ...simd.compiler import allocating, inline, threaded
+from ...simd.compiler import allocating, inline
 from ...simd.lanes import INT32, INTEGERS, WIDTH, address, broadcast, claim, from_bits, full, load, prefetch, store
 from ...simd.logistic import sigmoid
-from .packing import BLOCK, load_up_to, store_up_to, transpose_block
+from ...simd.team import Team, share, teamed
+from .packing import load_up_to, new_block, store_up_to, transpose_block
+from .rounded import store_in_panel
 from .sparse import (
     BLOCK_ROWS,
     Floats,
@@ -20,11 +21,13 @@ from .sparse import (
     Words,
     compute_fields,
     empty_lists,
+    empty_vectors,
     list_active,
     sum_rows,
 )
 
-_LISTED_TILES = 4  # The input tiles of one task, whose lists stay in cache.
+STRIP_TILES = 4
+"""The weights are shared out in strips of one output tile by so many input tiles, whose lists stay in cache."""
 
 
 class Batch(NamedTuple):
@@ -32,7 +35,9 @@ class Batch(NamedTuple):
 
     Attributes:
         inputs: The rows of data, followed for an RBM by those of its chains.
-        errors: As panels, the derivative of the loss by each row's fields.
+        predictions: As panels, the probabilities of the outputs for the rows of data.
+        errors: As panels, the derivative of the loss by each row's fields, over `scale`.
+        scale: The value of 1 in `errors`.
         input_means: The mean of the inputs over the rows of data.
         output_means: The same for an RBM's hidden probabilities.
         input_gradient: The gradient of an RBM's visible biases.
@@ -40,7 +45,9 @@ class Batch(NamedTuple):
     """
 
     inputs: Words
+    predictions: Floats
     errors: Panels
+    scale: float
     input_means: Floats
     output_means: Floats
     input_gradient: Floats
@@ -61,55 +68,56 @@ def _average_inputs(batch: Batch, data_rows: int, tile: int) -> None:
 
 
 @inline
-def _finish_errors(batch: Batch, targets: Words, negatives: Floats, data_rows: int, tile: int) -> None:
-    """Turn the probabilities that `batch.errors` holds for the data into errors, and add those of the chains."""
+def _write_errors(batch: Batch, targets: Words, negatives: Floats, data_rows: int, tile: int) -> None:
+    """Each row's rounding error is carried to the next, so that small probabilities add up to what they should."""
     chains = len(batch.inputs) - data_rows
+    data_weight = 1 / (data_rows * batch.scale)
+    chain_weight = 1 / (max(chains, 1) * batch.scale)
     probability_sum = full(0)
     error_sum = full(0)
-    for row in range(data_rows):
-        probability = load(batch.errors, (tile, row * WIDTH))
-        if chains:
+    carry = full(0)
+    for row in range(len(batch.inputs)):
+        if row >= data_rows:
+            error = load(negatives, (tile, (row - data_rows) * WIDTH)) * chain_weight
+        elif chains:
+            probability = load(batch.predictions, (tile, row * WIDTH))
             probability_sum += probability
-            error = probability * (-1 / data_rows)
+            error = probability * -data_weight
         else:
-            error = (probability - from_bits(targets[row, tile])) * (1 / data_rows)
-        store(batch.errors, (tile, row * WIDTH), error)
-        error_sum += error
-    for chain in range(chains):
-        error = load(negatives, (tile, chain * WIDTH)) * (1 / chains)
-        store(batch.errors, (tile, (data_rows + chain) * WIDTH), error)
-        error_sum += error
+            error = (load(batch.predictions, (tile, row * WIDTH)) - from_bits(targets[row, tile])) * data_weight
+        error += carry
+        written = store_in_panel(batch.errors, (tile, row * WIDTH), error)
+        carry = error - written
+        error_sum += written
     store(batch.output_means, (tile * WIDTH,), probability_sum / data_rows)
-    store(batch.output_gradient, (tile * WIDTH,), error_sum)
+    store(batch.output_gradient, (tile * WIDTH,), error_sum * batch.scale)
 
 
-@threaded
-def compare(threads: int, up: Projection, targets: Words, negatives: Floats, is_predicted: bool, batch: Batch) -> None:
+@teamed
+def compare(team: Team, up: Projection, targets: Words, negatives: Floats, is_predicted: bool, batch: Batch) -> None:
     """Fill in all of `batch` but its inputs.
 
     A directed layer's predictions are compared with `targets`, and an RBM's hidden probabilities with `negatives`,
-    which are those of its chains, as panels. The other argument is empty. If the batch `is_predicted`, its errors
-    hold the probabilities already, and otherwise these are taken to be sigmoids.
+    which are those of its chains, as panels. The other argument is empty. Unless the batch `is_predicted` already,
+    the probabilities are taken to be sigmoids.
     """
     data_rows = len(batch.inputs) - negatives.shape[1] // WIDTH
     input_tiles = batch.inputs.shape[1]
-    tasks = min(threads, len(up.panels))
-    for task in prange(tasks):
-        # A thread takes the outputs whose weights it will update, so their errors stay in its cache.
-        first_tile, last_tile = block_bounds(task, tasks, len(up.panels))
-        for start in range(0, 0 if is_predicted else data_rows, BLOCK_ROWS):
+    output_tiles = len(up.panels)
+    for part in share(team, team.size):
+        tiles = range(part * output_tiles // team.size, (part + 1) * output_tiles // team.size)
+        for start in range(0, 0 if is_predicted or tiles.start == tiles.stop else data_rows, BLOCK_ROWS):
             rows = min(BLOCK_ROWS, data_rows - start)
-            fields = np.empty((rows, WIDTH), np.float32)
+            fields = empty_vectors(rows)
             lists = empty_lists(rows, input_tiles)
             list_active(batch.inputs, start, lists)
-            for tile in range(first_tile, last_tile):
+            for tile in tiles:
                 compute_fields(up, tile, lists, fields)
                 for row in range(rows):
-                    store(batch.errors, (tile, (start + row) * WIDTH), sigmoid(load(fields, (row,))))
-        for tile in range(first_tile, last_tile):
-            _finish_errors(batch, targets, negatives, data_rows, tile)
-        first_input_tile, last_input_tile = block_bounds(task, tasks, input_tiles)
-        for tile in range(first_input_tile, last_input_tile):
+                    store(batch.predictions, (tile, (start + row) * WIDTH), sigmoid(load(fields, (row,))))
+        for tile in tiles:
+            _write_errors(batch, targets, negatives, data_rows, tile)
+        for tile in range(part * input_tiles // team.size, (part + 1) * input_tiles // team.size):
             _average_inputs(batch, data_rows, tile)
 
 
@@ -125,76 +133,59 @@ def _gather_bit(_: Any, words: Any, index: Any, bit: Any) -> Any:
     return types.uint32(words, index, types.uint32), generate
 
 
+@inline
+def strip_at(batch: Batch, block: int) -> int:
+    """Return the first strip that starts at or after `block`. Threads share blocks, as the last strips are shorter."""
+    output_tiles = len(batch.errors)
+    across, rest = divmod(block, STRIP_TILES * output_tiles)
+    width = max(1, min(STRIP_TILES, batch.inputs.shape[1] - across * STRIP_TILES))
+    return across * output_tiles + (rest + width - 1) // width
+
+
 @allocating
-def list_rows_by_unit(inputs: Words, first_tile: int, last_tile: int) -> Lists:
-    """Return, for each unit of these tiles, the rows in which it is on."""
+def list_rows_by_unit(inputs: Words, first_tile: int, lists: Lists) -> None:
+    """Fill `lists` with the rows in which each unit is on, for the tiles of the strips that start at this one."""
+    tiles = min(STRIP_TILES, inputs.shape[1] - first_tile)
     row_tiles = -(-len(inputs) // WIDTH)
-    column = np.zeros(row_tiles * WIDTH, np.uint32)
-    by_unit = np.empty(((last_tile - first_tile) * WIDTH, row_tiles), np.uint32)
-    for tile in range(first_tile, last_tile):
-        for row in range(len(inputs)):
-            column[row] = inputs[row, tile]
+    column = np.empty((1, row_tiles * WIDTH), np.uint32)
+    by_unit = np.empty((tiles * WIDTH, row_tiles), np.uint32)
+    for tile in range(tiles):
+        for row in range(row_tiles * WIDTH):
+            column[0, row] = inputs[row, first_tile + tile] if row < len(inputs) else 0
         for row_tile in range(row_tiles):
             for bit in range(WIDTH):
-                by_unit[(tile - first_tile) * WIDTH + bit, row_tile] = _gather_bit(column, (row_tile * WIDTH,), bit)
-    lists = empty_lists(len(by_unit), row_tiles)
-    list_active(by_unit, 0, lists)
-    return lists
+                by_unit[tile * WIDTH + bit, row_tile] = _gather_bit(column, (0, row_tile * WIDTH), bit)
+    list_active(by_unit, np.int64(0), lists[: len(by_unit)])
 
 
-@inline
-def task_count(batch: Batch, threads: int) -> int:
-    """Return into how many rectangles of tiles the weights are cut."""
-    return min(threads, len(batch.errors)) * -(-batch.inputs.shape[1] // _LISTED_TILES)
-
-
-@inline
-def task_bounds(batch: Batch, threads: int, task: int) -> tuple[int, int, int, int]:
-    """Return where the output tiles of one rectangle start and stop, and then its input tiles."""
-    input_blocks = -(-batch.inputs.shape[1] // _LISTED_TILES)
-    output_block, input_block = divmod(np.int64(task), input_blocks)
-    first_output, last_output = block_bounds(output_block, min(threads, len(batch.errors)), len(batch.errors))
-    first_input, last_input = block_bounds(input_block, input_blocks, batch.inputs.shape[1])
-    return first_output, last_output, first_input, last_input
-
-
-@inline
-def sum_block(
-    batch: Batch,
-    lists: Lists,
-    listed_tile: int,
-    output_tile: int,
-    fetched: tuple[Floats, Floats],
-    at: int,
-    sums: Floats,
-) -> None:
-    """Write a block of errorsᵀ inputs to `sums[0]`, with a row for each output. `sums[1]` is overwritten.
-
-    Meanwhile that block of two matrices, which starts at their input `at`, is fetched for the caller's next pass.
-    """
-    for lane in range(WIDTH):
-        prefetch(fetched[0], (output_tile * WIDTH + lane, at))
-        claim(fetched[1], (output_tile * WIDTH + lane, at))
-        store(sums, (1, lane * WIDTH), sum_rows(batch.errors, output_tile, lists, listed_tile * WIDTH + lane))
-    transpose_block(sums, (1, 0), sums, (0, 0))
-
-
-@threaded
-def weight_gradient(threads: int, batch: Batch, weight: Floats, weight_decay: float, gradient: Floats) -> None:
+@teamed
+def weight_gradient(team: Team, batch: Batch, weight: Floats, weight_decay: float, gradient: Floats) -> None:
     """Write errorsᵀ inputs + `weight_decay` · `weight` to `gradient`, of shape (outputs, inputs)."""
     outputs, inputs = gradient.shape
-    for task in prange(task_count(batch, threads)):
-        first_output, last_output, first_input, last_input = task_bounds(batch, threads, task)
-        # Making its own lists costs a thread less than reading them from another core's cache.
-        lists = list_rows_by_unit(batch.inputs, first_input, last_input)
-        sums = np.empty((2, BLOCK), np.float32)
-        fetched = (weight if weight_decay else gradient, gradient)
-        for output_tile in range(first_output, last_output):
-            for input_tile in range(first_input, last_input):
-                at = input_tile * WIDTH
-                sum_block(batch, lists, input_tile - first_input, output_tile, fetched, at, sums)
-                for output in range(output_tile * WIDTH, min((output_tile + 1) * WIDTH, outputs)):
-                    row = load(sums, (0, output % WIDTH * WIDTH))
-                    if weight_decay:
-                        row = row + weight_decay * load_up_to(weight, (output, at), inputs - at)
-                    store_up_to(gradient, (output, at), inputs - at, row)
+    input_tiles = batch.inputs.shape[1]
+    lists = empty_lists(STRIP_TILES * WIDTH, -(-len(batch.inputs) // WIDTH))
+    by_input = new_block(weight)
+    sums = new_block(weight)
+    blocks = share(team, input_tiles * len(batch.errors))
+    first_strip = strip_at(batch, blocks.start)
+    for strip in range(first_strip, strip_at(batch, blocks.stop)):
+        first_tile = strip // len(batch.errors) * STRIP_TILES
+        output_tile = strip % len(batch.errors)
+        if output_tile == 0 or strip == first_strip:
+            list_rows_by_unit(batch.inputs, first_tile, lists)
+        for listed_tile in range(min(STRIP_TILES, input_tiles - first_tile)):
+            at = (first_tile + listed_tile) * WIDTH
+            for lane in range(WIDTH):
+                if weight_decay:
+                    prefetch(weight, (output_tile * WIDTH + lane, at))
+                claim(gradient, (output_tile * WIDTH + lane, at))
+                store(
+                    by_input, (0, lane * WIDTH), sum_rows(batch.errors, output_tile, lists, listed_tile * WIDTH + lane)
+                )
+            transpose_block(by_input, (0, 0), sums, (0, 0))
+            for lane in range(min(WIDTH, outputs - output_tile * WIDTH)):
+                index = (output_tile * WIDTH + lane, at)
+                row = load(sums, (0, lane * WIDTH)) * batch.scale
+                if weight_decay:
+                    row += weight_decay * load_up_to(weight, index, inputs - at)
+                store_up_to(gradient, index, inputs - at, row)

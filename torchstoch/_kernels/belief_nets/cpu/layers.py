@@ -4,13 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...simd.philox import PhiloxRNG
+from ...simd.philox import Key, PhiloxRNG
 from ..interface import Layer, Machine, check_bases
 from . import sampling
 from .layout import check_states, tile_count, to_vector
 from .packed import PackedWeights
 from .sampling import NO_PROBABILITIES
 from .sparse import NEVER_ON, Floats, Projection, Words
+
+_NO_KEY = Key(0, 0)
 
 
 class NumbaLayer(Layer):
@@ -38,8 +40,16 @@ class NumbaLayer(Layer):
     def log_prob(self, inputs: Words, outputs: Words) -> Tensor:
         inputs = check_states(inputs, self.input_tiles)
         result = np.zeros(len(inputs))
-        sampling.score(self.projection, inputs, check_states(outputs, self.output_tiles, len(inputs)), result)
+        outputs = check_states(outputs, self.output_tiles, len(inputs))
+        sampling.score(self.projection, inputs, outputs, False, _NO_KEY, result)
         return torch.from_numpy(result)
+
+    def propose(self, inputs: Words) -> tuple[Words, Tensor]:
+        inputs = check_states(inputs, self.input_tiles)
+        outputs = self.all_off(len(inputs))
+        result = np.zeros(len(inputs))
+        sampling.score(self.projection, inputs, outputs, True, self.rng.take(1), result)
+        return outputs, torch.from_numpy(result)
 
 
 class NumbaMachine(Machine):

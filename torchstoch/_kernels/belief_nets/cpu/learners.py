@@ -21,13 +21,15 @@ from ..interface import (
 )
 from . import categorical, descent, gradients
 from .categorical_layers import CategoricalLayer
-from .gradients import Batch
+from .gradients import STRIP_TILES, Batch
 from .layers import NumbaLayer, NumbaMachine
 from .layout import check_states, tile_count, zero_panels, zeros
 from .packed import PackedWeights, as_array
+from .rounded import LARGEST
 from .sampling import NO_PROBABILITIES
 from .sparse import Floats, Words
 
+_MOST_EXACT_ROWS = 128  # The errors of so many rows fit the first cache as they are.
 _NO_TARGETS = np.empty((0, 0), np.uint32)
 _NO_PRODUCTS = np.empty((0, 0), np.float32)
 
@@ -38,7 +40,7 @@ class _Learner(Learner):
         self.processes = processes
         self.packed = packed
         self.output_tiles, self.input_tiles = map(tile_count, packed.shape)
-        self.batch = self._empty_batch(0)
+        self.batch = self._empty_batch(1, 0)
         self.bound: tuple[Weights, Offsets] | None = None
 
     def refresh(self, weights: Weights | None = None) -> None:
@@ -47,10 +49,15 @@ class _Learner(Learner):
             self.bound = None
         self.packed.refresh()
 
-    def _empty_batch(self, rows: int) -> Batch:
+    def _empty_batch(self, data_rows: int, chains: int) -> Batch:
+        rows = data_rows + chains
+        # With one tile of inputs, each error is added too few times to pay for its rounding.
+        rounds = self.packed.rounds and rows > _MOST_EXACT_ROWS and self.input_tiles > 1
         return Batch(
             inputs=np.empty((rows, self.input_tiles), np.uint32),
-            errors=zero_panels(self.output_tiles * WIDTH, rows),
+            predictions=zeros(self.output_tiles, data_rows * WIDTH),
+            errors=zero_panels(self.output_tiles * WIDTH, rows, torch.int16 if rounds else torch.float32),
+            scale=1 / ((LARGEST - 1) * min(data_rows, chains or data_rows)) if rounds else 1.0,  # 1 is for the carry.
             input_means=zeros(self.input_tiles * WIDTH),
             output_means=zeros(self.output_tiles * WIDTH),
             input_gradient=zeros(self.input_tiles * WIDTH),
@@ -59,15 +66,17 @@ class _Learner(Learner):
 
     def _compare(self, inputs: list[Words], targets: Words, negatives: Floats) -> Batch:
         rows = sum(map(len, inputs))
-        if len(self.batch.inputs) != rows:  # Allocating at each step would cost a tenth of it.
-            self.batch = self._empty_batch(rows)
+        data_rows = len(inputs[0])
+        # Allocating at each step would cost a tenth of it.
+        if len(self.batch.inputs) != rows or self.batch.predictions.shape[1] != data_rows * WIDTH:
+            self.batch = self._empty_batch(data_rows, rows - data_rows)
         np.concatenate(inputs, out=self.batch.inputs, casting="no")
         self.rng.take(1)  # Runs of format 1 spent a tick here, and so resume with the random numbers that they had.
         gradients.compare(self.packed.up, targets, negatives, self._predict(), self.batch)
         return self.batch
 
     def _predict(self) -> bool:
-        """Write the outputs' probabilities to the batch's errors, unless they are binary, and say whether it did."""
+        """Write the outputs' probabilities to the batch, unless they are binary, and say whether it did."""
         return False
 
     def _averaged_gradient(self, batch: Batch, weight_decay: float) -> Tensor:
@@ -101,7 +110,9 @@ class _Learner(Learner):
     def _bind(self, squares: Weights, offsets: Offsets) -> None:
         """Check the tensors that `descend` changes, and keep them as arrays for as long as it is given the same."""
 
-        def side(bias: Tensor | None, squares: Tensor | None, offset: Tensor, padded_bias: Floats) -> descent.Side:
+        def side(
+            bias: Tensor | None, squares: Tensor | None, offset: Tensor, padded_bias: Floats, parts: int
+        ) -> descent.Side:
             center = zeros(tile_count(len(offset)) * WIDTH)
             return descent.Side(
                 bias=center[:0] if bias is None else as_array(bias),
@@ -109,14 +120,18 @@ class _Learner(Learner):
                 offset=as_array(offset),
                 padded_bias=padded_bias,
                 center=center,
-                shifts=zeros(self.output_tiles + self.input_tiles - tile_count(len(offset)), len(center)),
+                shifts=zeros(parts, len(center)),
             )
 
         weights = self.packed.weights
         check_in_place(weights, squares, offsets, torch.device("cpu"))
-        self.matrix = descent.Matrix(self.packed.read_weight(), as_array(squares.weight), _NO_PRODUCTS)
-        self.inputs = side(weights.input_bias, squares.input_bias, offsets.inputs, self.packed.input_bias)
-        self.outputs = side(weights.bias, squares.bias, offsets.outputs, self.packed.bias)
+        strips_across = -(-self.input_tiles // STRIP_TILES)
+        peaks = zeros(strips_across * self.output_tiles, WIDTH)
+        self.matrix = descent.Matrix(self.packed.read_weight(), as_array(squares.weight), _NO_PRODUCTS, peaks)
+        self.inputs = side(
+            weights.input_bias, squares.input_bias, offsets.inputs, self.packed.input_bias, self.output_tiles
+        )
+        self.outputs = side(weights.bias, squares.bias, offsets.outputs, self.packed.bias, strips_across)
         self.bound = (squares, offsets)
 
 
@@ -132,7 +147,7 @@ class NumbaLayerLearner(_Learner, LayerLearner):
 
     def _predict(self) -> bool:
         if isinstance(self.layer, CategoricalLayer):
-            categorical.predict(self.packed.up, self.layer.columns, self.batch.inputs, self.batch.errors)
+            categorical.predict(self.packed.up, self.layer.columns, self.batch.inputs, self.batch.predictions)
         return isinstance(self.layer, CategoricalLayer)
 
 

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,7 @@ class PackedWeights:
 
     up: Projection
     down: Projection
+    _used: Copies | None = None
 
     def __init__(self, weights: Weights, rounds: bool) -> None:
         self.weights = weights
@@ -59,7 +61,7 @@ class PackedWeights:
         if self.weights.input_bias is not None:
             self.input_bias[:inputs] = as_array(self.weights.input_bias)
         if self.rounds:
-            self.suit_to(pack(self.read_weight(), self.rounded))
+            self.suit_to(self._pack(self.rounded))
         else:
             self._use_exact()
 
@@ -67,19 +69,28 @@ class PackedWeights:
         """Choose the precision, after a kernel has written `rounded` and found this weight."""
         quantum = quantum_for(largest_weight)
         is_stale = quantum != self.rounded.scale
+        if not is_stale and self._used is self.rounded:
+            return
         if is_stale:
             self.rounded = self.rounded._replace(scale=quantum)
         if quantum > COARSEST_QUANTUM:
             self._use_exact()
             return
         if is_stale:
-            pack(self.read_weight(), self.rounded)
+            self._pack(self.rounded)
         self._use(self.rounded)
 
+    def _pack(self, copies: Copies) -> float:
+        """Write the weights to `copies`, and return the size of the largest."""
+        peaks = np.empty(len(copies.up), np.float32)
+        pack(self.read_weight(), copies, peaks)
+        return float(peaks.max())
+
     def _use_exact(self) -> None:
-        pack(self.read_weight(), self._exact)
+        self._pack(self._exact)
         self._use(self._exact)
 
     def _use(self, copies: Copies) -> None:
+        self._used = copies
         self.up = Projection(copies.up, self.bias, copies.scale)
         self.down = Projection(copies.down, self.input_bias, copies.scale)

@@ -4,18 +4,31 @@ They work in blocks of 32 outputs by 32 inputs. A block of the tensor is a block
 and its transpose is a block of the upward ones.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from llvmlite import ir
-from numba import prange, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ...simd.blocks import block_bounds
-from ...simd.compiler import inline, threaded
-from ...simd.lanes import FLOATS, INT32, WIDTH, Lanes, absolute, address, full, lanes_type, largest, shuffle, where_less
-from .rounded import store_weights
+from ...simd.compiler import inline
+from ...simd.lanes import (
+    FLAGS,
+    FLOATS,
+    INT32,
+    WIDTH,
+    Lanes,
+    absolute,
+    address,
+    full,
+    lanes_type,
+    largest,
+    shuffle,
+    where_less,
+)
+from ...simd.team import Team, share, teamed
+from .rounded import store_in_panel
 from .sparse import Floats, Panels
 
 BLOCK = WIDTH * WIDTH
@@ -64,12 +77,32 @@ def transpose_block(_: Any, source: Any, source_index: Any, target: Any, target_
     return types.none(source, source_index, target, target_index), generate
 
 
+@intrinsic
+def _copy_block(_: Any, block: Any, target: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vector = ir.VectorType(context.get_data_type(block.dtype), WIDTH)
+        read = builder.bitcast(context.make_array(block)(context, builder, values[0]).data, vector.as_pointer())
+        write = address(context, builder, signature, values, vector, first=1)
+        for row in range(WIDTH):
+            builder.store(builder.load(builder.gep(read, [INT32(row)]), align=2), builder.gep(write, [INT32(row)]), 2)
+
+    return types.none(block, target, index), generate
+
+
 def _emit_whole_or_part(builder: Any, count: Any, whole: Any, part: Any) -> None:
+    """Only AVX-512 masks at no cost, so whole vectors get a branch of their own. `part` is given the mask."""
     with builder.if_else(builder.icmp_signed(">=", count, count.type(WIDTH)), likely=True) as (if_whole, if_part):
         with if_whole:
             whole()
         with if_part:
-            part()
+            word = builder.sub(builder.shl(INT32(1), builder.trunc(count, INT32)), INT32(1))
+            part(builder.bitcast(word, FLAGS))
+
+
+def _emit_masked(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.masked.{name}.v{WIDTH}f32.p0")
+    return builder.call(function, arguments)
 
 
 @intrinsic
@@ -79,12 +112,9 @@ def load_up_to(_: Any, array: Any, index: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         source = address(context, builder, signature, values, FLOATS)
         result = cgutils.alloca_once(builder, FLOATS)
-        buffer = cgutils.alloca_once(builder, FLOATS)
 
-        def part() -> None:
-            builder.store(FLOATS(None), buffer)
-            cgutils.raw_memcpy(builder, buffer, source, values[2], 4)
-            builder.store(builder.load(buffer), result)
+        def part(mask: Any) -> None:
+            builder.store(_emit_masked(builder, "load", FLOATS, source, INT32(4), mask, FLOATS(None)), result)
 
         _emit_whole_or_part(builder, values[2], lambda: builder.store(builder.load(source, align=4), result), part)
         return builder.load(result)
@@ -98,15 +128,33 @@ def store_up_to(_: Any, array: Any, index: Any, count: Any, x: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         target = address(context, builder, signature, values, FLOATS)
-        buffer = cgutils.alloca_once(builder, FLOATS)
 
-        def part() -> None:
-            builder.store(values[3], buffer)
-            cgutils.raw_memcpy(builder, target, buffer, values[2], 4)
+        def part(mask: Any) -> None:
+            _emit_masked(builder, "store", ir.VoidType(), values[3], target, INT32(4), mask)
 
         _emit_whole_or_part(builder, values[2], lambda: builder.store(values[3], target, align=4), part)
 
     return types.none(array, index, types.intp, lanes_type), generate
+
+
+@intrinsic
+def new_block(_: Any, like: Any) -> Any:
+    """Return a panel of one block of zeros, on the stack, in the dtype of the panels `like`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        element = context.get_data_type(like.dtype)
+        size = context.get_abi_sizeof(element)
+        data = cgutils.alloca_once(builder, element, BLOCK)
+        data.align = 64
+        cgutils.memset(builder, data, INT32(size * BLOCK), 0)
+        block = context.make_array(like)(context, builder)
+        whole = partial(context.get_constant, types.intp)
+        shape = [whole(1), whole(BLOCK)]
+        strides = [whole(size * BLOCK), whole(size)]
+        context.populate_array(block, data=data, shape=shape, strides=strides, itemsize=whole(size), meminfo=None)
+        return block._getvalue()
+
+    return like(like), generate
 
 
 @inline
@@ -115,39 +163,24 @@ def larger_size(peak: Lanes, weights: Lanes) -> Lanes:
 
 
 @inline
-def copy_row(copies: Copies, spare: Panels, output: int, input_tile: int, weights: Lanes) -> None:
-    """Write one output's part of a block. `spare` holds the block if there are no downward panels."""
-    scaled = weights * (1 / copies.scale)
+def finish_block(copies: Copies, block: Panels, output_tile: int, input_tile: int) -> None:
+    """Write a block of scaled weights, with a row for each output, to the panels of both directions."""
     if len(copies.down):
-        store_weights(copies.down, (input_tile, output * WIDTH), scaled)
-    else:
-        store_weights(spare, (output % WIDTH * WIDTH,), scaled)
+        _copy_block(block, copies.down, (input_tile, output_tile * BLOCK))
+    transpose_block(block, (0, 0), copies.up, (output_tile, input_tile * BLOCK))
 
 
-@inline
-def finish_block(copies: Copies, spare: Panels, output_tile: int, input_tile: int) -> None:
-    """Pass a block that `copy_row` has filled on to the upward panels."""
-    if len(copies.down):
-        transpose_block(copies.down, (input_tile, output_tile * BLOCK), copies.up, (output_tile, input_tile * BLOCK))
-    else:
-        transpose_block(spare, (0,), copies.up, (output_tile, input_tile * BLOCK))
-
-
-@threaded
-def pack(threads: int, weight: Floats, copies: Copies) -> float:
-    """Write `weight`, of shape (outputs, inputs), to the panels, and return the size of its largest entry."""
+@teamed
+def pack(team: Team, weight: Floats, copies: Copies, peaks: Floats) -> None:
+    """Write `weight`, of shape (outputs, inputs), to the panels, and the largest size in each tile to `peaks`."""
     outputs, inputs = weight.shape
-    peaks = np.zeros(min(threads, len(copies.up)), np.float32)
-    for task in prange(len(peaks)):
-        first_tile, last_tile = block_bounds(task, len(peaks), len(copies.up))
-        spare = np.zeros(BLOCK, copies.up.dtype)
+    for output_tile in share(team, len(copies.up)):
+        block = new_block(copies.up)
         peak = full(0)
-        for output_tile in range(first_tile, last_tile):
-            for first_input in range(0, inputs, WIDTH):
-                for output in range(output_tile * WIDTH, min((output_tile + 1) * WIDTH, outputs)):
-                    row = load_up_to(weight, (output, first_input), inputs - first_input)
-                    copy_row(copies, spare, output, first_input // WIDTH, row)
-                    peak = larger_size(peak, row)
-                finish_block(copies, spare, output_tile, first_input // WIDTH)
-        peaks[task] = largest(peak)
-    return peaks.max()
+        for at in range(0, inputs, WIDTH):
+            for lane in range(min(WIDTH, outputs - output_tile * WIDTH)):
+                row = load_up_to(weight, (output_tile * WIDTH + lane, at), inputs - at)
+                store_in_panel(block, (0, lane * WIDTH), row * (1 / copies.scale))
+                peak = larger_size(peak, row)
+            finish_block(copies, block, output_tile, at // WIDTH)
+        peaks[output_tile] = largest(peak)

@@ -3,16 +3,32 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 from numpy.typing import NDArray
 
 from ...simd.blocks import block_bounds
-from ...simd.compiler import inline, serial, threaded
-from ...simd.lanes import WIDTH, bits_less, from_bits, load, prefetch, store, total, where_less
-from ...simd.logistic import sigmoid, softplus_change, softplus_total
+from ...simd.compiler import allocating, inline, serial
+from ...simd.lanes import WIDTH, Lanes, bits_less, from_bits, full, load, prefetch, store, total, where_less
+from ...simd.logistic import decay, log, one_over_sigmoid
 from ...simd.philox import Key, uniform
+from ...simd.team import Team, share, teamed
+from . import dense
 from .packing import load_up_to
-from .sparse import NEVER_ON, Floats, Lists, Projection, Words, block_count, compute_fields, empty_lists, list_active
+from .rounded import is_rounded
+from .sparse import (
+    NEVER_ON,
+    Floats,
+    Lists,
+    Projection,
+    Words,
+    block_count,
+    compute_fields,
+    empty_lists,
+    empty_vectors,
+    list_active,
+)
+
+_SCORED_ROWS = 64  # Those that share one reference. The threads do not change it, since it decides the rounding.
+_TILES_IN_A_PRODUCT = 64  # So many factors between ½ and 2 cannot leave the range of float32.
 
 NO_PROBABILITIES = np.empty((0, 0), np.float32)
 
@@ -25,25 +41,24 @@ class Path(NamedTuple):
     components: NDArray[np.int64]
 
 
-@threaded
-def draw(threads: int, probabilities: Floats, picks: NDArray[np.int64], states: Words, key: Key) -> None:
+@teamed
+def draw(team: Team, probabilities: Floats, picks: NDArray[np.int64], states: Words, key: Key) -> None:
     """Turn each unit of the rows `picks` on with its probability."""
-    rows = len(picks)
     units = probabilities.shape[1]
-    blocks = block_count(rows, threads)
-    for block in prange(blocks):
-        start, stop = block_bounds(block, blocks, rows)
-        for row in range(start, stop):
-            next_pick = picks[min(row + 2, rows - 1)]
-            for tile in range(states.shape[1]):
-                prefetch(probabilities, (next_pick, tile * WIDTH))
-                probability = load_up_to(probabilities, (picks[row], tile * WIDTH), units - tile * WIDTH)
-                states[row, tile] = bits_less(uniform(key.seed, key.tick, row, tile), probability)
+    for row in share(team, len(picks)):
+        next_pick = picks[min(row + 2, len(picks) - 1)]
+        for tile in range(states.shape[1]):
+            prefetch(probabilities, (next_pick, tile * WIDTH))
+            probability = load_up_to(probabilities, (picks[row], tile * WIDTH), units - tile * WIDTH)
+            word = bits_less(0, probability)
+            if word & bits_less(probability, 1):  # Zeros and ones need no random numbers.
+                word = bits_less(uniform(key.seed, key.tick, row, tile), probability)
+            states[row, tile] = word
 
 
-@threaded
+@teamed
 def alternate(
-    threads: int,
+    team: Team,
     forth: Projection,
     back: Projection,
     inputs: Words,
@@ -56,22 +71,28 @@ def alternate(
 
     Unless `probabilities` is empty it receives, as panels, those of the last draw.
     """
-    blocks = block_count(len(inputs), threads)
-    for block in prange(blocks):
+    blocks = block_count(len(inputs), team.size)
+    for block in share(team, blocks):
         start, stop = block_bounds(block, blocks, len(inputs))
-        fields = np.empty((stop - start, WIDTH), np.float32)
+        fields = empty_vectors(stop - start)
+        table = empty_vectors(dense.TABLE_ROWS)
         lists = empty_lists(stop - start, max(inputs.shape[1], outputs.shape[1]))
         for turn in range(draws):
             projection, source, target = (back, outputs, inputs) if turn % 2 else (forth, inputs, outputs)
             keeps = turn == draws - 1 and len(probabilities) > 0
             list_active(source, start, lists)
+            has_dense_rows = not is_rounded(forth.panels) and dense.unlist_rows(source, lists)
             for tile in range(len(projection.panels)):
                 compute_fields(projection, tile, lists, fields)
+                if has_dense_rows:
+                    dense.add_fields(projection.panels, tile, source, start, lists, table, fields)
+                for row in range(stop - start):
+                    store(fields, (row,), one_over_sigmoid(load(fields, (row,))))
                 for row in range(start, stop):
-                    probability = sigmoid(load(fields, (row - start,)))
-                    target[row, tile] = bits_less(uniform(key.seed, key.tick + turn, row, tile), probability)
-                    if keeps:
-                        store(probabilities, (tile, row * WIDTH), probability)
+                    noise = uniform(key.seed, key.tick + turn, row, tile)
+                    target[row, tile] = bits_less(noise * load(fields, (row - start,)), 1)
+                for row in range(start, stop if keeps else start):
+                    store(probabilities, (tile, row * WIDTH), 1 / load(fields, (row - start,)))
 
 
 @serial
@@ -81,28 +102,76 @@ def active_lists(states: Words) -> Lists:
     return lists
 
 
-@threaded
-def score(threads: int, layer: Projection, inputs: Words, outputs: Words, result: NDArray[np.float64]) -> None:
-    """Add log p(outputs | inputs) to `result`."""
-    blocks = block_count(len(inputs), threads)
-    for block in prange(blocks):
-        start, stop = block_bounds(block, blocks, len(inputs))
-        fields = np.empty((stop - start, WIDTH), np.float32)
-        lists = empty_lists(stop - start, inputs.shape[1])
-        list_active(inputs, start, lists)
+@inline
+def _gather_terms(terms: Floats, row: int, tile: int, linear: Lanes, factor: Lanes) -> None:
+    """Add linear + log(factor) to a row's terms. The factors are multiplied, so that one logarithm serves for all."""
+    if tile % _TILES_IN_A_PRODUCT:
+        linear += load(terms, (2 * row,))
+        factor *= load(terms, (2 * row + 1,))
+    store(terms, (2 * row,), linear)
+    store(terms, (2 * row + 1,), factor)
+
+
+@inline
+def _add_terms(terms: Floats, tile: int, tiles: int, sign: float, start: int, result: NDArray[np.float64]) -> None:
+    """Add each row's terms to `result`, if this is the last tile that they can take."""
+    if tile == tiles - 1 or (tile + 1) % _TILES_IN_A_PRODUCT == 0:
+        for row in range(len(terms) // 2):
+            result[start + row] += sign * total(load(terms, (2 * row,)) + log(load(terms, (2 * row + 1,))))
+
+
+@allocating
+def _list_differences(states: Words, start: int, rows: int) -> Lists:
+    """List for each row what it adds to the majority's state, then for each what it lacks, and last that state."""
+    differences = np.empty((2 * rows + 1, states.shape[1]), np.uint32)
+    for tile in range(states.shape[1]):
+        votes = full(0)
+        for row in range(rows):
+            votes += from_bits(states[start + row, tile])
+        majority = bits_less(rows / 2, votes)
+        for row in range(rows):
+            differences[row, tile] = states[start + row, tile] & ~majority
+            differences[rows + row, tile] = majority & ~states[start + row, tile]
+        differences[2 * rows, tile] = majority
+    lists = empty_lists(len(differences), states.shape[1])
+    list_active(differences, np.int64(0), lists)
+    return lists
+
+
+@teamed
+def score(
+    team: Team, layer: Projection, inputs: Words, outputs: Words, draws: bool, key: Key, result: NDArray[np.float64]
+) -> None:
+    """Add log p(outputs | inputs) to `result`. If it `draws`, the outputs are drawn first.
+
+    Importance sampling scores many draws for one example, which differ in few units. So only the differences between
+    neighbouring rows and their majority are summed.
+    """
+    for block in share(team, -(-len(inputs) // _SCORED_ROWS)):
+        start = block * _SCORED_ROWS
+        rows = min(_SCORED_ROWS, len(inputs) - start)
+        lists = _list_differences(inputs, start, rows)
+        fields = empty_vectors(len(lists))
+        terms = empty_vectors(2 * rows)
         for tile in range(len(layer.panels)):
             compute_fields(layer, tile, lists, fields)
-            for row in range(start, stop):
-                against = load(fields, (row - start,)) * (1 - 2 * from_bits(outputs[row, tile]))
-                result[row] -= softplus_total(against)
+            for row in range(rows):
+                field = load(fields, (row,)) - load(fields, (rows + row,)) + load(fields, (2 * rows,))
+                smaller = decay(field)
+                if draws:
+                    noise = uniform(key.seed, key.tick, start + row, tile)
+                    outputs[start + row, tile] = bits_less(noise * (1 + smaller), where_less(field, 0, smaller, 1))
+                linear = where_less(field, 0, 0, field) - field * from_bits(outputs[start + row, tile])
+                _gather_terms(terms, row, tile, linear, 1 + smaller)
+            _add_terms(terms, tile, len(layer.panels), -1.0, start, result)
 
 
 @inline
 def _dot(states: Words, row: int, vector: Floats) -> float:
-    result = 0.0
+    result = full(0)
     for tile in range(states.shape[1]):
-        result += total(from_bits(states[row, tile]) * load(vector, (tile * WIDTH,)))
-    return result
+        result += from_bits(states[row, tile]) * load(vector, (tile * WIDTH,))
+    return total(result)
 
 
 @serial
@@ -111,9 +180,22 @@ def subtract_dot(states: Words, vector: Floats, result: NDArray[np.float64]) -> 
         result[row] -= _dot(states, row, vector)
 
 
-@threaded
+@inline
+def _weigh_hidden(bias: Lanes, tile: int, move: tuple[float, float], fields: Floats, terms: Floats) -> None:
+    """Gather the change in softplus(β field) over a move of β, and replace the fields by 1 / σ(β field) at its end."""
+    padding = where_less(NEVER_ON, bias, 0, NEVER_ON)  # The units that fill up a tile stay off even where β is 0.
+    for row in range(len(fields)):
+        old = padding + move[0] * load(fields, (row,))
+        new = padding + move[1] * load(fields, (row,))
+        smaller = decay(new)
+        linear = where_less(new, 0, 0, new) - where_less(old, 0, 0, old)
+        _gather_terms(terms, row, tile, linear, (1 + smaller) / (1 + decay(old)))
+        store(fields, (row,), (1 + smaller) / where_less(new, 0, smaller, 1))
+
+
+@teamed
 def anneal(
-    threads: int,
+    team: Team,
     up: Projection,
     down: Projection,
     path: Path,
@@ -123,34 +205,32 @@ def anneal(
     key: Key,
 ) -> None:
     """For each beta after the first, weigh the move to it from the one before, then sweep once at it."""
-    blocks = block_count(len(visible), threads)
-    for block in prange(blocks):
+    blocks = block_count(len(visible), team.size)
+    for block in share(team, blocks):
         start, stop = block_bounds(block, blocks, len(visible))
-        fields = np.empty((stop - start, WIDTH), np.float32)
+        fields = empty_vectors(stop - start)
+        terms = empty_vectors(2 * (stop - start))
         lists = empty_lists(stop - start, max(visible.shape[1], hidden.shape[1]))
-        for step in range(len(path.betas) - 1):
-            before = path.betas[step]
-            beta = path.betas[step + 1]
-            for row in range(start, stop):
-                gap = _dot(visible, row, down.bias) - _dot(visible, row, path.bases[path.components[row]])
-                log_weights[row] += (np.float64(beta) - before) * gap
-
-            list_active(visible, start, lists)
-            for tile in range(len(up.panels)):
-                compute_fields(up, tile, lists, fields)
-                # The units that fill up the last tile must stay off even where beta is 0.
-                padding = where_less(NEVER_ON, load(up.bias, (tile * WIDTH,)), 0, NEVER_ON)
+        for turn in range(2 * len(path.betas) - 2):
+            before = path.betas[turn // 2]
+            beta = path.betas[turn // 2 + 1]
+            projection, source, target = (down, hidden, visible) if turn % 2 else (up, visible, hidden)
+            list_active(source, start, lists)
+            for tile in range(len(projection.panels)):
+                compute_fields(projection, tile, lists, fields)
+                if turn % 2:
+                    for row in range(stop - start):
+                        base = load(path.bases, (path.components[start + row], tile * WIDTH))
+                        store(fields, (row,), one_over_sigmoid(base + beta * (load(fields, (row,)) - base)))
+                else:
+                    _weigh_hidden(load(up.bias, (tile * WIDTH,)), tile, (before, beta), fields, terms)
+                    _add_terms(terms, tile, len(up.panels), 1.0, start, log_weights)
                 for row in range(start, stop):
-                    noise = uniform(key.seed, key.tick + 2 * step, row, tile)
-                    field = load(fields, (row - start,))
-                    log_weights[row] += softplus_change(padding + before * field, padding + beta * field)
-                    hidden[row, tile] = bits_less(noise, sigmoid(padding + beta * field))
-
-            list_active(hidden, start, lists)
-            for tile in range(len(down.panels)):
-                compute_fields(down, tile, lists, fields)
-                for row in range(start, stop):
-                    base = load(path.bases, (path.components[row], tile * WIDTH))
-                    noise = uniform(key.seed, key.tick + 2 * step + 1, row, tile)
-                    pull = load(fields, (row - start,)) - base
-                    visible[row, tile] = bits_less(noise, sigmoid(base + beta * pull))
+                    noise = uniform(key.seed, key.tick + turn, row, tile)
+                    target[row, tile] = bits_less(noise * load(fields, (row - start,)), 1)
+            for row in range(start, start if turn % 2 else stop):
+                gap = full(0)
+                for tile in range(visible.shape[1]):
+                    bias_gap = load(down.bias, (tile * WIDTH,)) - load(path.bases, (path.components[row], tile * WIDTH))
+                    gap += from_bits(visible[row, tile]) * bias_gap
+                log_weights[row] += (np.float64(beta) - before) * total(gap)

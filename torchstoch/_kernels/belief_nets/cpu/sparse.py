@@ -23,7 +23,7 @@ from .rounded import GROUP, sum_rounded_rows
 Floats = NDArray[np.float32]
 Panels = NDArray[Any]
 Words = NDArray[np.uint32]
-Lists = NDArray[np.uint32]  # In each row: offsets into a panel, then at least two groups of its zero row's.
+Lists = NDArray[np.uint32]  # In each row: offsets into a panel, two groups of its zero row's, and last the length.
 
 
 class Projection(NamedTuple):
@@ -69,8 +69,13 @@ def block_count(rows: int, threads: int) -> int:
 
 
 @allocating
+def empty_vectors(count: int) -> Floats:
+    return np.empty((count, WIDTH), np.float32)
+
+
+@allocating
 def empty_lists(rows: int, tiles: int) -> Lists:
-    return np.empty((rows, tiles * WIDTH + 2 * GROUP), np.uint32)
+    return np.empty((rows, tiles * WIDTH + 3 * GROUP), np.uint32)
 
 
 @inline
@@ -81,12 +86,15 @@ def list_active(words: Words, start: int, lists: Lists) -> None:
         length = 0
         for tile in range(tiles):
             word = words[start + row, tile]
+            if word == 0:
+                continue
             for shift in range(0, WIDTH, 8):
                 byte = word >> shift & 255
                 _store_offsets(lists, (row, length), _BIT_OFFSETS[byte], (tile * WIDTH + shift) * WIDTH)
                 length += _BIT_COUNTS[byte]
-        for padding in (0, GROUP):
-            _store_offsets(lists, (row, length + padding), 0, tiles * WIDTH * WIDTH)
+        _store_offsets(lists, (row, length), 0, tiles * WIDTH * WIDTH)
+        _store_offsets(lists, (row, length + GROUP), 0, tiles * WIDTH * WIDTH)
+        lists[row, -1] = length
 
 
 def sum_rows(panels: Panels, tile: int, lists: Lists, row: int) -> Lanes:
