@@ -17,7 +17,7 @@ from .._storage.pace import Pace
 from ..nn._belief_net import BeliefNet
 from ..serialization import read_file, write_file
 
-_ADDED_LATER: dict[str, Any] = {}
+_ADDED_LATER: dict[str, Any] = {"trial_jumps": 1, "useful_acceptance": 0.0}
 """Keys of a run's identity that checkpoints of this format may lack, each with the value that such runs had."""
 
 
@@ -71,7 +71,8 @@ class Checkpoint:
         if self.saved is None:
             self.identity |= asdict(settings)
             return settings
-        theirs = _ADDED_LATER | self.saved["identity"]
+        theirs = {name: value for name, value in _ADDED_LATER.items() if hasattr(settings, name)}
+        theirs |= self.saved["identity"]
         kept = [*constants, *(name for name in self.identity["defaults"] if name in theirs["defaults"])]
         settings = replace(settings, **{name: theirs[name] for name in kept if name in theirs})
         self.identity |= asdict(settings) | {"defaults": theirs["defaults"]}

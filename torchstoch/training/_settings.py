@@ -38,6 +38,8 @@ class Constants:
         records: The most records of a stage in the history.
         crosses_modes: Whether the data is clustered first, for the start, the jumps and the calibration.
         jump_steps: The steps between jumps if the data has no gaps. With gaps, every step has one.
+        trial_jumps: On a CPU, while those jumps are refused, only one in so many is made.
+        useful_acceptance: The recent acceptance above which all are. From 0, one trial with 2% accepted reaches it.
         renewal_steps: The steps between renewals of the chains, if the data has gaps and jumps are seldom accepted.
         distant_gap: Clusters that are so many standard deviations apart start with a hidden unit each.
     """
@@ -54,6 +56,8 @@ class Constants:
     records: int = 100
     crosses_modes: bool = True
     jump_steps: int = 16
+    trial_jumps: int = 8
+    useful_acceptance: float = 0.001
     renewal_steps: int = 128
     distant_gap: float = 10.0
 

@@ -67,6 +67,8 @@ class Trainer:
         self._build()
         self.stage.start_chains(rows, chains)
         self.stage.jumps = Jumps(self.backend, len(self.stage.weights[0].bias))
+        if self.stage.clustering is not None and not self.stage.clustering.has_gaps:
+            self.stage.jumps.acceptance.zero_()
 
     def _build(self) -> None:
         start_training(self.optimizer)
@@ -125,9 +127,20 @@ class Trainer:
         return list(self._comparisons(data, self._next_moves(), labels))
 
     def _next_moves(self) -> Moves:
+        return Moves(self.schedule.sweeps_at(self.steps), self._is_jump_due())
+
+    def _is_jump_due(self) -> bool:
+        """On a CPU a jump costs several steps, so without gaps it is only tried now and then until it is accepted."""
         clustering = self.stage.clustering
-        is_due = (self.steps + 1) % self.schedule.constants.jump_steps == 0
-        return Moves(self.schedule.sweeps_at(self.steps), clustering is not None and (clustering.has_gaps or is_due))
+        if clustering is None or clustering.has_gaps:
+            return clustering is not None
+        constants = self.schedule.constants
+        jumps, remainder = divmod(self.steps + 1, constants.jump_steps)
+        if remainder or self.backend.device.type != "cpu":  # Elsewhere a look at the acceptance would stall the device.
+            return not remainder
+        if jumps % constants.trial_jumps == 0:
+            return True
+        return self.backend.processes.mean(float(self.stage.jumps.acceptance)) > constants.useful_acceptance
 
     def _comparisons(self, data: States, moves: Moves, labels: Tensor | None) -> Iterator[Comparison]:
         if moves.has_jump:
@@ -202,7 +215,7 @@ class Trainer:
         stage = self.stage
         self.catch_up()
         is_resident = rows.known is None and rows.table.device == self.backend.device
-        if is_resident and self._is_default and self._can_fuse() and self.backend.replayer() is not None:
+        if is_resident and self._is_default and self._can_fuse():
             moves = []
             steps = []
             for _ in batches:
@@ -210,14 +223,26 @@ class Trainer:
                 moves.append(self._next_moves())
                 steps.append(self._next_step())
                 self.steps += 1
-            assert self._replayed is not None
-            self._replayed.block(rows, batches, moves, steps)
+            (self._fused_block if self._replayed is None else self._replayed.block)(rows, batches, moves, steps)
             increment_version(self.parameters)
             self._seen = self._versions()
         else:
             for picks in batches:
                 self.step(stage.read(rows, picks, advances=True), stage.labels(rows, picks))
         self.end_block()
+
+    def _fused_block(self, rows: Rows, batches: Sequence[Tensor], moves: list[Moves], steps: list[Step]) -> None:
+        """Read many batches at once. Between kernels the interpreter runs alone, and from cold caches."""
+        stage = self.stage
+        size = len(batches[0])
+        together = max(1, rows.chunk_rows // size)
+        for index, (step_moves, step) in enumerate(zip(moves, steps, strict=True)):
+            if index % together == 0:
+                picks = torch.cat(tuple(batches[index : index + together]))
+                data = stage.read(rows, picks)
+                labels = stage.labels(rows, picks)
+            part = slice(index % together * size, (index % together + 1) * size)
+            self._descend(data[part], step_moves, step, None if labels is None else labels[part])
 
     def _can_fuse(self) -> bool:
         rule = self._rule
