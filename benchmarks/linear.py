@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -209,7 +210,7 @@ def main() -> None:
     parts = chosen_parts(
         __doc__,
         ["tables", "streams", "epochs", "svm", "logistic", "low-rank", "growth"],
-        ["torch", "numba", "scikit-learn", "scikit-surprise"],
+        ["torch", "numba", "scikit-learn"],
     )
     warnings.simplefilter("ignore")
     images, labels = (each.numpy() for each in datasets.mnist(train=True))
@@ -239,7 +240,7 @@ def main() -> None:
         print_table("Logistic regression to a gap of 1e-6", ["Solver", "Seconds"], logistic_rows(images, labels % 2))
     if "low-rank" in parts:
         print_table(
-            "Rank 16 on ten million ratings",
+            f"Rank 16 on ten million ratings, beside Surprise {version('scikit-surprise')}",
             ["Surprise's epochs", "Held-out RMSE", "Its seconds", "Ours", "Speed"],
             low_rank_rows(),
         )
