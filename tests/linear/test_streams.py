@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -115,3 +116,47 @@ def test_a_stream_goes_on_from_the_fit_of_a_table():
 def test_a_stream_that_ends_before_it_settles_says_so():
     with pytest.warns(UserWarning, match="give it more batches"):
         linear.least_squares(itertools.islice(batches_of(*late_column(0), 500), 2), method="sgd", tol=1e-9)
+
+
+def partly_sorted(fraction, classes=2, columns=5):
+    """Return 20,000 rows, of which the last `fraction` are sorted by their targets. With no classes these are real."""
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(20_000, columns))
+    scores = table[:, :3] + rng.normal(size=(20_000, 3))
+    targets = scores[:, :classes].argmax(1) if classes else scores[:, 0]
+    order = np.arange(20_000)
+    tail = order[round(20_000 * (1 - fraction)) :]
+    tail[:] = tail[targets[tail].argsort(kind="stable")]
+    return table[order], targets[order]
+
+
+@pytest.mark.parametrize(("fit", "classes"), [(linear.svm, 2), (linear.logistic, 3), (linear.least_squares, 0)])
+def test_a_partly_sorted_stream_is_reported_though_it_beats_the_start(fit, classes):
+    table, targets = partly_sorted(0.3, classes)
+    with pytest.warns(UserWarning, match="not in random order"):
+        solution = fit(batches_of(table, targets, 1000), method="sgd", seed=0)
+    assert solution.objective < solution._state.first_loss
+    shuffled = fit(batches_of(*partly_sorted(0, classes), 1000), method="sgd", seed=0)
+    assert shuffled.objective < solution.objective
+
+
+@pytest.mark.usefixtures("_short_memory")
+def test_a_long_sorted_stream_is_solved_if_its_sample_is_ample_and_else_reported():
+    table, labels = partly_sorted(0.5)
+    solution = linear.logistic(batches_of(table, labels, 1000), seed=0)
+    assert objective_of(solution, linear.logistic, table, labels) < 1.01 * optimum(linear.logistic, table, labels)
+    with pytest.warns(UserWarning, match="not in random order"):
+        linear.logistic(batches_of(*partly_sorted(0.5, columns=100), 1000), seed=0)
+
+
+@pytest.mark.parametrize("rows", [501, 1001, 3000])
+def test_chance_is_not_taken_for_order(rows):
+    """The targets have heavy tails, the last row is an outlier, and one output is constant."""
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        targets = np.column_stack([rng.standard_t(2, rows), np.full(rows, 0.1)])
+        targets[-1, 0] = 1e3 * (seed % 2)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            linear.least_squares(batches_of(rng.normal(size=(rows, 2)), targets, 250), method="sgd", seed=0)
+        assert not [each for each in caught if "random order" in str(each.message)]

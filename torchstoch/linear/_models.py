@@ -13,6 +13,7 @@ from .._kernels.linear.losses import HINGE, LOGISTIC, SQUARED
 from .._processes import ProcessGroup
 from .._seeds import resolve_seed
 from ._allreduce import AllReduceFit
+from ._default_penalty import DEFAULT_L2, warn_if_swamped
 from ._design import Design
 from ._epochs import Callback, Epochs
 from ._fitting import check_resumable, steps_on_cpu
@@ -35,7 +36,7 @@ def svm(
     X: Any,
     y: Any = None,
     *,
-    l2: float = 1e-4,
+    l2: float = DEFAULT_L2,
     bias: bool = True,
     epochs: int | None = None,
     tol: float | None = None,
@@ -57,7 +58,8 @@ def svm(
             PyTorch or SciPy. Contiguous or CSR floats are read in place. Or a stream, perhaps endless: an iterator
             or a `DataLoader` of (X, y) or (X, y, sample_weight) batches, in random order.
         y: Labels of any sortable kind.
-        l2: The penalty, which spares the bias. scikit-learn's C is 1 / (rows × l2).
+        l2: The penalty, which spares the bias. scikit-learn's C is 1 / (rows × l2). If the columns are so small that
+            the default leaves the fit nearly empty, a warning says so.
         bias: Fit an intercept.
         epochs: Without `tol`, make this many passes, however far they get. With it, the most epochs.
         tol: Stop once the objective is within this fraction of the optimum. By default 1e-4 for the hinge, 1e-6 for
@@ -91,7 +93,7 @@ def logistic(
     X: Any,
     y: Any = None,
     *,
-    l2: float = 1e-4,
+    l2: float = DEFAULT_L2,
     bias: bool = True,
     epochs: int | None = None,
     tol: float | None = None,
@@ -181,7 +183,9 @@ def _fit(
     if method == "auto" and (epochs.limit is None or epochs.tol is not None or has_no_solver):
         tol = epochs.tol or (_HINGE_TOL if objective.loss == HINGE else _SMOOTH_TOL)
         problem = objective.on(Design(X), y, sample_weight).normalised()
-        return _to_tolerance(epochs, _MOST_EPOCHS, tol).run(NewtonFit(problem, tol, seed, resume))
+        solution = _to_tolerance(epochs, _MOST_EPOCHS, tol).run(NewtonFit(problem, tol, seed, resume))
+        warn_if_swamped(problem, solution.objective)
+        return solution
     if isinstance(chosen, SGD):
         epochs = _to_tolerance(epochs, _MOST_SGD_EPOCHS, _SGD_TOL)
     else:
@@ -193,7 +197,9 @@ def _fit(
     problem = objective.on(Design(X, on_cpu=steps_on_cpu(chosen)), y, sample_weight).normalised()
     # One who watches the epochs, or takes them a few at a time, knows that the fit is not over.
     is_checked = method == "auto" and resume is None and epochs.callback is None
-    return epochs.run((CheckedFit if is_checked else StochasticFit)(problem, chosen, seed, resume))
+    solution = epochs.run((CheckedFit if is_checked else StochasticFit)(problem, chosen, seed, resume))
+    warn_if_swamped(problem, solution.objective)
+    return solution
 
 
 def _choose_method(method: str | Method, loss: int, is_stream: bool) -> Method:
@@ -255,4 +261,6 @@ def _fit_together(
     problem = objective.on(design, y, sample_weight, processes)
     processes = processes.weighted_by(problem.mean_weight() * design.rows) if processes.size > 1 else processes
     epochs = replace(epochs, progress=epochs.progress and processes.is_leader, processes=processes)
-    return epochs.run(AllReduceFit(problem.normalised(), processes, method.warm_start, seed))
+    solution = epochs.run(AllReduceFit(problem.normalised(), processes, method.warm_start, seed))
+    warn_if_swamped(problem, solution.objective, processes)
+    return solution

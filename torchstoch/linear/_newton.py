@@ -17,12 +17,17 @@ _SLACK_FRACTION = 0.3  # A smoothed loss is tightened once the decrement is this
 _FLAT_SLOPE = 0.05  # A line search ends once the slope has fallen to this fraction.
 _MOST_TRIALS = 60
 _PATIENCE = 100  # Iterations in a row that may bring neither a better model nor a better bound.
+_NEGLIGIBLE = 1e-7  # Below this fraction of its first objective a fit counts as perfect, and tolerances stop shrinking.
+_MOST_RATIO = 100  # Between the first losses of outputs that share a run.
 _MODEL_COPIES = 48  # About as many sets of coefficients are held at once,
 _SCORE_COPIES = 16  # and of the scores.
 
 
 class Newton:
     """Minimises a problem's objective to within a fraction `tol`. Each class of an SVM is a problem of its own.
+
+    So is each group of a regression's outputs that are of like size, for a tolerance on the sum of all would say
+    nothing of the small ones.
 
     Args:
         problem: This process's rows.
@@ -36,21 +41,22 @@ class Newton:
     ) -> None:
         self.check_memory(problem)
         products = Products(problem, processes or ProcessGroup())
-        labels = problem.targets
         losses: list[NewtonLoss]
         if problem.loss == SQUARED:
-            losses = [Squared(products, problem.targets)]
-        elif problem.loss == HINGE:
-            classes = range(problem.outputs) if problem.outputs > 1 else [1]
-            losses = [Hinge(products, 2 * (labels == each).double() - 1) for each in classes]
-        elif problem.outputs == 1:
-            losses = [Logistic(products, 2 * labels - 1)]
+            first_losses = problem.first_losses(processes)
+            self.groups = _groups_of_like_size(first_losses.tolist())
+            losses = [Squared(products, problem.targets[:, group]) for group in self.groups]
+            firsts = [float(first_losses[group].sum()) for group in self.groups]
         else:
-            losses = [Softmax(products, labels.long())]
-        self.negligible = problem.negligible_objective(processes)
-        negligible = self.negligible / len(losses)
-        starts = start.chunk(len(losses))
-        self.runs = [_Run(loss, moments, own, tol, negligible) for loss, own in zip(losses, starts, strict=True)]
+            losses = _classifier_losses(products)
+            outputs = list(range(problem.outputs))
+            self.groups = [outputs] if len(losses) == 1 else [[each] for each in outputs]
+            firsts = [problem.first_objective() / len(losses)] * len(losses)
+        self.negligible = _NEGLIGIBLE * sum(firsts)
+        self.runs = [
+            _Run(loss, moments, start[group], tol, _NEGLIGIBLE * first)
+            for loss, group, first in zip(losses, self.groups, firsts, strict=True)
+        ]
 
     @staticmethod
     def check_memory(problem: Problem) -> None:
@@ -70,6 +76,12 @@ class Newton:
         """Say whether `objective` is known to be within a fraction `tol` of the optimum."""
         return objective - sum(run.estimate for run in self.runs) <= tol * max(objective, self.negligible)
 
+    def accepts_each_output(self, coefficients: Tensor, tol: float) -> bool:
+        """Say whether each group of a regression's outputs is within `tol` of its own optimum."""
+        if len(self.runs) == 1 or not isinstance(self.runs[0].loss, Squared):
+            return True
+        return all(run.accepts(coefficients[group], tol) for run, group in zip(self.runs, self.groups, strict=True))
+
     def gap(self, objective: float) -> float | None:
         """Return a proven bound on how far `objective` is above the optimum, or None if nothing is known."""
         bound = sum(run.bound for run in self.runs)
@@ -82,7 +94,9 @@ class Newton:
     @property
     def coefficients(self) -> Tensor:
         """The best so far."""
-        return torch.cat([run.best for run in self.runs])
+        grouped = torch.cat([run.best for run in self.runs])
+        outputs = torch.tensor([output for group in self.groups for output in group], device=grouped.device)
+        return grouped[outputs.argsort()]
 
     @property
     def objective(self) -> float:
@@ -91,6 +105,24 @@ class Newton:
     @property
     def converged(self) -> bool:
         return all(run.converged for run in self.runs)
+
+
+def _groups_of_like_size(sizes: list[float]) -> list[list[int]]:
+    groups: list[list[int]] = []
+    for output in sorted(range(len(sizes)), key=sizes.__getitem__):
+        if not groups or sizes[output] > _MOST_RATIO * sizes[groups[-1][0]]:
+            groups.append([])
+        groups[-1].append(output)
+    return groups
+
+
+def _classifier_losses(products: Products) -> list[NewtonLoss]:
+    problem = products.problem
+    labels = problem.targets
+    if problem.loss == HINGE:
+        classes = range(problem.outputs) if problem.outputs > 1 else [1]
+        return [Hinge(products, 2 * (labels == each).double() - 1) for each in classes]
+    return [Logistic(products, 2 * labels - 1) if problem.outputs == 1 else Softmax(products, labels.long())]
 
 
 class _Run:
@@ -127,6 +159,10 @@ class _Run:
 
     def _objective(self, coefficients: Tensor, scores: Tensor) -> float:
         return self.loss.value(scores) + self.problem.penalty(coefficients)
+
+    def accepts(self, coefficients: Tensor, tol: float) -> bool:
+        objective = self._objective(coefficients, self.products.scores(coefficients))
+        return objective - self.estimate <= tol * max(objective, self.negligible)
 
     @property
     def allowed_gap(self) -> float:

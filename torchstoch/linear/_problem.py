@@ -24,7 +24,6 @@ from ._labels import class_factors, find_classes, number_labels
 
 _MOST_PARTIAL_ENTRIES = 2**21
 _MOST_RARE_CLASSES = 5000
-_NEGLIGIBLE = 1e-7
 
 
 def block_count(sums: int, entries: int) -> int:
@@ -142,14 +141,17 @@ class Problem:
             raise ValueError("sample_weight must be finite and at least 0, and not all zero")
         return self if mean_weight == 1 else replace(self, sample_weight=self.row_weights / mean_weight)
 
+    def class_totals(self) -> NDArray[Any]:
+        """Return the total sample weight of each class."""
+        assert self.classes is not None
+        return np.bincount(self.targets[:, 0].long().cpu().numpy(), self.row_weights.cpu().numpy(), len(self.classes))
+
     def with_class_weight(self, class_weight: Any, processes: ProcessGroup) -> "Problem":
         if class_weight is None or self.classes is None:
             return self
         labels = self.targets[:, 0].long()
-        totals = np.bincount(labels.cpu().numpy(), self.row_weights.cpu().numpy(), len(self.classes))
-        factors = self.targets.new_tensor(
-            class_factors(class_weight, self.classes, np.sum(processes.gather(totals), 0))
-        )
+        totals = np.sum(processes.gather(self.class_totals()), 0)
+        factors = self.targets.new_tensor(class_factors(class_weight, self.classes, totals))
         return replace(self, sample_weight=self.row_weights * factors[labels])
 
     def repeats(self, importance: Tensor) -> tuple[Tensor, Tensor]:
@@ -174,12 +176,14 @@ class Problem:
         """Return the objective at `start`, but no less than what rounding a model to float32 can cost."""
         if self.classes is not None:
             return float(self.outputs) if self.loss == HINGE else math.log(len(self.classes))
-        squares = (self.targets - self.start(processes)[:, -1]).square() + 1e-14 * self.targets.square()
-        return (processes or ProcessGroup()).mean(float(squares.sum(1) @ self.row_weights) / (2 * len(squares)))
+        return float(self.first_losses(processes).sum())
 
-    def negligible_objective(self, processes: ProcessGroup | None = None) -> float:
-        """Return the objective below which a fit counts as perfect, so that tolerances are fractions of this one."""
-        return _NEGLIGIBLE * self.first_objective(processes)
+    def first_losses(self, processes: ProcessGroup | None = None) -> Tensor:
+        """Return each output's part of a regression's `first_objective`."""
+        squares = (self.targets - self.start(processes)[:, -1]).square() + 1e-14 * self.targets.square()
+        losses = self.row_weights @ squares / (2 * len(squares))
+        (processes or ProcessGroup()).average(losses)
+        return losses
 
     def slopes(self, features: Tensor, rows: Tensor, weights: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:
         """Return, in plain PyTorch, the sum of some examples' losses and their derivatives in the scores."""

@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 
 from .._seeds import derive_seed
+from .._warn import warn
+from ._default_penalty import warn_if_swamped
+from ._drift import Drift
 from ._epochs import Fit
 from ._fitting import Progress, begin, check_loss, has_solver, history_of, make_solution, warn_if_worse
 from ._methods import SGD
@@ -28,6 +31,7 @@ _LEAST_CHUNK_ROWS = 500
 _GROWTH = 0.1  # A chunk, and a record of the history, covers this fraction of the rows so far.
 _CHUNK_ENTRIES = 2**21
 _LEAST_ROWS_A_COLUMN = 10  # For a model of the sample alone to stand a chance.
+_AMPLE_ROWS_A_COLUMN = 100  # For it to be as good as SGD would have been on the shuffled stream.
 _TOL = 1e-6
 
 
@@ -41,6 +45,7 @@ class HeldRows:
         sample: Of the earlier chunks.
         mass: The total weight of those chunks, which have so many `rows`.
         steepest: The largest weighted squared length of a row in the first chunk.
+        drift: Of the targets of those chunks.
     """
 
     is_from_start: bool
@@ -51,6 +56,7 @@ class HeldRows:
     mass: float = 0.0
     rows: int = 0
     steepest: float = 0.0
+    drift: Drift | None = None
 
     def add(self, batch: Problem) -> None:
         self.waiting.append(Problem.joined([batch]))  # A copy, for the stream may use its memory again.
@@ -75,6 +81,7 @@ class HeldRows:
         self.mass += chunk.mean_weight() * chunk.design.rows
         self.rows += chunk.design.rows
         self.sample.add(chunk, coefficients, seed)
+        self.drift = Drift.after(self.drift, chunk)
         return chunk, batches
 
 
@@ -179,12 +186,21 @@ class StreamFit(Fit):
         coefficients = self._coefficients()
         held = (self.ended or self.progress).stream
         is_whole = held.sample.is_whole
-        if self.is_finished and held.is_from_start and (is_whole or _sample_does_better(sample, coefficients)):
+        is_solved = self.is_finished and held.is_from_start and (is_whole or _sample_does_better(sample, coefficients))
+        if is_solved:
             newton = _solved(sample, coefficients)
             solution = replace(self._measured(sample, newton.coefficients), converged=solution.converged)
             if is_whole:
-                return replace(solution, converged=newton.converged, gap=newton.gap(solution.objective))
-        warn_if_worse(solution, self.progress)
+                solution = replace(solution, converged=newton.converged, gap=newton.gap(solution.objective))
+        is_ample = is_whole or sample.design.rows >= _AMPLE_ROWS_A_COLUMN * (sample.design.columns + 1)
+        if held.drift is not None and held.drift.is_large and not (is_solved and is_ample):
+            warn(
+                "the targets of the stream X are not in random order, so the model may be far from the optimum; "
+                "shuffle the rows of the stream, which must not be sorted by their targets, even in part"
+            )
+        else:
+            warn_if_worse(solution, self.progress)
+        warn_if_swamped(sample, solution.objective)
         return solution
 
 

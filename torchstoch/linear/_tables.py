@@ -50,7 +50,7 @@ class Judge:
             moments = Moments.of_all(self.problem, self.processes)
             self.newton = Newton(self.problem, moments, coefficients, _BOUND_ACCURACY * tol, self.processes)
             self.newton.finish()
-        return self.newton.accepts(objective, tol)
+        return self.newton.accepts(objective, tol) and self.newton.accepts_each_output(coefficients, tol)
 
     def judged(self, solution: Solution, coefficients: Tensor, tol: float | None) -> Solution:
         """Return `solution` with its gap, if that is known or there is a tolerance to meet."""
