@@ -184,6 +184,7 @@ def test_the_rewritten_log1p_keeps_its_precision_and_its_limits(function, dtype)
         (standard, "no compiler"),
         (lambda x: standard(x) if x.sum() < 1e9 else None, ""),
         (lambda x: standard(x) + 0 * torch.rand(len(x)), "draws random numbers"),
+        (lambda x: standard(x) + torch.from_numpy(x.detach().numpy()[:, 0] / 100), "leaves PyTorch"),
     ],
 )
 def test_a_run_that_cannot_be_compiled_goes_on_without(log_prob, reason, monkeypatch):

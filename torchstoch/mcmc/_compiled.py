@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .._seeds import private_rng
 from .._warn import warn
@@ -75,12 +76,21 @@ class CompiledDynamics(Dynamics):
                 # Inductor is called directly, as the guards of `torch.compile` would cost as much as a small step.
                 compiled = cast(CompiledStep, _inductor.compile(graph, still))
                 if not _agree(compiled(*nudged), step(*nudged)):
-                    raise ValueError("its compiled form gives other values, as when it leaves PyTorch for NumPy")
+                    raise ValueError("its compiled form gives other values")
         except Exception as error:  # Tracing and compiling can fail in any way, and a compiler may be missing.
             reason = first_line(error)
             warn(f"log_prob could not be compiled ({reason}), so it runs uncompiled; pass compile=False to skip this")
             return None
         return compiled
+
+
+class _StayingInPyTorch(TorchFunctionMode):
+    """A trace would freeze whatever is computed outside, and in a large density too small a part to show at once."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.numpy, Tensor.__array__, Tensor.tolist):
+            raise ValueError("it leaves PyTorch for NumPy or a list")
+        return function(*args, **kwargs or {})
 
 
 class _TracedDynamics(Dynamics):
@@ -91,7 +101,9 @@ class _TracedDynamics(Dynamics):
     def _log_prob(self, position: Position) -> Tensor:
         target = self.state.target
         self._inside = target.is_inside(position)
-        return target.evaluate(choose(self._inside, position, self.state.position))
+        safe = choose(self._inside, position, self.state.position)
+        with _StayingInPyTorch():
+            return target.evaluate(safe)
 
     def _checked(self, point: Point, position: Position) -> Point:
         is_sound = point.log_prob.isfinite() & point.gradient.isfinite().all(1)
@@ -105,7 +117,8 @@ def _cpu_decompositions() -> dict[Any, Callable[..., Any]]:
 
     aten = torch.ops.aten
     users = [aten.log_sigmoid_forward, aten.softplus, aten.logaddexp, aten.binary_cross_entropy_with_logits]
-    return {**get_decompositions(users), aten.log1p.default: _log1p}
+    rewrites: dict[Any, Callable[..., Any]] = dict(get_decompositions(users))
+    return rewrites | {aten.log1p.default: _log1p}
 
 
 def _log1p(values: Tensor) -> Tensor:
