@@ -109,3 +109,55 @@ def subsampled():
 def test_what_would_go_wrong_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "law",
+    [
+        dist.Bernoulli,
+        lambda p: dist.Poisson(1 - p),
+        lambda p: dist.Binomial(3, p).expand([2]).to_event(1),
+        lambda p: dist.Categorical(torch.stack([p, 1 - p])),
+    ],
+)
+def test_an_argument_out_of_its_bounds_is_a_fault(law):
+    def model():
+        data = law(pyro.sample("p", dist.Normal(0.5, 1.0)))
+        pyro.sample("y", data, obs=torch.zeros(data.shape()))
+
+    assert mcmc.from_pyro(model)({"p": torch.tensor([0.5, 1.5])}).isnan().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("wrap", [lambda law: law, lambda law: law.to_event(1), lambda law: law.mask(COUNTS > 0)])
+def test_a_transformed_law_gives_nothing_outside_its_image(wrap):
+    def model():
+        shift = dist.transforms.AffineTransform(pyro.sample("shift", dist.Normal(0.0, 1.0)), 1.0)
+        pyro.sample("y", wrap(dist.TransformedDistribution(dist.Exponential(torch.ones(4)), shift)), obs=COUNTS)
+
+    values = mcmc.from_pyro(model).log_likelihood({"shift": torch.tensor([2.5, 3.5])})
+    assert values.tolist() == [-10, -math.inf]
+
+
+@pytest.mark.parametrize("family", [dist.Gumbel, dist.Weibull, dist.InverseGamma, dist.LogNormal])
+def test_the_far_tail_of_a_built_in_transformed_law_is_kept(family):
+    values = torch.tensor([1e-3, 40.0])
+    posterior = mcmc.from_pyro(lambda: pyro.sample("x", family(1.0, 1.0)))
+    torch.testing.assert_close(posterior({"x": values}), family(1.0, 1.0).log_prob(values))
+
+
+@pytest.mark.filterwarnings("error:vmap")
+def test_a_multinomial_is_taken_for_all_chains_at_once():
+    counts = torch.tensor([12.0, 0.0, 3.0])
+
+    def model():
+        pyro.sample("y", dist.Multinomial(15, pyro.sample("shares", dist.Dirichlet(torch.ones(3)))), obs=counts)
+
+    posterior = mcmc.from_pyro(model)
+    result = mcmc.smc(posterior.log_prior, posterior.log_likelihood, posterior.prior_draws(500), seed=0)
+    assert abs(result.log_evidence + math.log(math.comb(17, 2))) < MOST_STANDARD_ERRORS * result.stderr < 0.7
+
+
+def test_draws_of_a_prior_that_overflows_are_refused_with_the_cause():
+    posterior = mcmc.from_pyro(lambda: pyro.sample("variance", dist.InverseGamma(0.01, 0.01)))
+    with pytest.raises(ValueError, match="so vague that its draws overflow"):
+        mcmc.smc(posterior.log_prior, posterior.log_likelihood, posterior.prior_draws(100))

@@ -1,12 +1,14 @@
 """Densities of one point, and densities that were meant to take all chains and do not keep them apart."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.func import vmap
+from torch.overrides import TorchFunctionMode
 
 from .._checks import has_values
 from .._precision import has_float64
@@ -58,7 +60,8 @@ def over_chains(
 
     function(take(example, 0))  # An error that is not vmap's doing is raised here.
     # The check that a matrix is positive definite branches on values, so it may be all that stops vmap.
-    for candidate in (mapped, without_validation()(mapped)):
+    filled = _filling_by_mask()(mapped)
+    for candidate in (mapped, without_validation()(mapped), filled, without_validation()(filled)):
         try:
             with warnings.catch_warnings(action="ignore"):
                 candidate(take(example, [0, 0]))
@@ -72,6 +75,23 @@ def over_chains(
             "use a few chains, or write it with torch.where and no NumPy"
         )
     return looped
+
+
+class _MaskFiller(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__setitem__:
+            values, mask, number = args
+            is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == values.shape
+            if is_mask and isinstance(number, int | float):
+                return values.masked_fill_(mask, number)
+        return function(*args, **kwargs or {})
+
+
+@contextmanager
+def _filling_by_mask() -> Iterator[None]:
+    """`vmap` cannot take `values[mask] = 0`, which `Multinomial` has, and can take the same as `masked_fill_`."""
+    with _MaskFiller():
+        yield
 
 
 def first_values(target: Target, position: Position) -> Tensor:

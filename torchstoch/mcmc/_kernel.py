@@ -170,9 +170,9 @@ def check_kernel(kernel: Any) -> Kernel:
     return kernel
 
 
-def refuse_chains(mask: Tensor, place: str, name: str = "initial") -> None:
+def refuse_chains(mask: Tensor, place: str, name: str = "initial", remedy: str = "start them elsewhere") -> None:
     if has_values(mask) and mask.any():
-        raise ValueError(f"{name} starts {name_chains(mask)} {place}; start them elsewhere")
+        raise ValueError(f"{name} starts {name_chains(mask)} {place}; {remedy}")
 
 
 def in_dtype_of(old: Tensor, drawn: Tensor, state: State) -> Tensor:

@@ -23,6 +23,10 @@ _LEAST_PROGRESS = 1.1  # Twice the moves that take the particles less than this 
 _MOST_STANDARD_ERRORS = 6.0
 _MOST_TRIED_DRAWS = 100
 _MOST_RANKED = 256  # Coordinates.
+_FOR_BAD_DRAWS = (
+    "draw them from log_prior, and if that is so vague that its draws overflow, as InverseGamma(0.01, 0.01) is, narrow "
+    "it; leaving those draws out would change the evidence"
+)
 
 
 class Posterior:
@@ -36,9 +40,9 @@ class Posterior:
     def first_log_likelihood(self, draws: Position) -> Tensor:
         """The log-likelihood of the prior's `draws`, after the checks of both densities."""
         outside = ~self.prior.is_inside(draws)
-        refuse_chains(outside, "outside their constraints, or at NaN or infinity", "prior_draws")
+        refuse_chains(outside, "outside their constraints, or at NaN or infinity", "prior_draws", _FOR_BAD_DRAWS)
         is_impossible = first_values(self.prior, draws) == -math.inf
-        refuse_chains(is_impossible, "where log_prior is -inf, +inf or NaN", "prior_draws")
+        refuse_chains(is_impossible, "where log_prior is -inf, +inf or NaN", "prior_draws", _FOR_BAD_DRAWS)
         sound = self._sound_start(draws)
         values = self.likelihood(draws, sound)
         if not (values > -math.inf).any():

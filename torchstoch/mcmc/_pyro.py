@@ -15,6 +15,7 @@ from ._batching import over_chains
 from ._constraints import describe, is_real, satisfies, transform_of
 from ._integrator import Dynamics
 from ._kernel import State
+from ._laws import argument_checks, is_in_image
 from ._positions import apply, choose, first, per_chain, take
 from ._space import Space
 from ._target import Target, without_validation
@@ -166,6 +167,10 @@ class PyroPosterior:
             term = site["fn"].log_prob(site["value"])
         if site["name"] in self._moving_bounds:
             term = term.where(site["fn"].support.check(site["value"]), -math.inf)
+        if (is_reached := is_in_image(site["fn"], site["value"])) is not None:
+            term = term.where(is_reached, -math.inf)
+        for is_valid in argument_checks(site["fn"]):  # NaN makes it a fault, which is counted and reported.
+            term = term.where(is_valid, math.nan)
         return self._pyro.distributions.util.scale_and_mask(term, site["scale"], site["mask"])
 
     def _total(self, point: Values, is_wanted: Callable[[Site], bool]) -> Tensor:

@@ -1,0 +1,51 @@
+"""What the validation of `torch.distributions` would refuse, as masks. Without it, many densities go on regardless."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Independent, TransformedDistribution, constraints
+
+from ._constraints import is_real
+
+
+def argument_checks(law: Distribution) -> Iterator[Tensor]:
+    """For each bounded argument of `law` and of the laws within it, whether all of its entries are in bounds."""
+    try:
+        bounds = law.arg_constraints
+    except NotImplementedError:  # A user's own law need not declare them.
+        bounds = {}
+    for name, constraint in bounds.items():
+        value = vars(law).get(name)
+        if not isinstance(value, Tensor) or constraints.is_dependent(constraint) or is_real(constraint):
+            continue
+        if isinstance(constraint, type(constraints.simplex)):  # The law itself has made the sum 1.
+            yield (value >= 0).all()
+        elif constraint.event_dim == 0 and not constraint.is_discrete:
+            yield constraint.check(value).all()
+    for part in vars(law).values():
+        if isinstance(part, Distribution):
+            yield from argument_checks(part)
+
+
+def is_in_image(law: Distribution, value: Tensor) -> Tensor | None:
+    """Whether a transformed law can give each event in `value`, or None if its `support` tells as much.
+
+    That `support` is only the last transform's, so a shifted exponential claims all real numbers.
+    """
+    has_own_density = type(law).log_prob is not TransformedDistribution.log_prob
+    if isinstance(law, TransformedDistribution) and not has_own_density and not is_real(law.base_dist.support):
+        base = value
+        for transform in reversed(law.transforms):
+            base = transform.inv(base)
+        return _for_events(law.base_dist.support.check(base), len(law.event_shape) - len(law.base_dist.event_shape))
+    if isinstance(law, Independent) and (is_inside := is_in_image(law.base_dist, value)) is not None:
+        return _for_events(is_inside, law.reinterpreted_batch_ndims)
+    mask = getattr(law, "_mask", None)  # That of Pyro's `law.mask`.
+    if mask is not None and (is_inside := is_in_image(vars(law)["base_dist"], value)) is not None:
+        return is_inside | ~torch.as_tensor(mask, device=value.device)
+    return None
+
+
+def _for_events(is_inside: Tensor, dimensions: int) -> Tensor:
+    return is_inside.flatten(-dimensions).all(-1) if dimensions > 0 else is_inside
