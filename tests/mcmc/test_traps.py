@@ -102,3 +102,32 @@ def test_annealing_a_quadratic_ends_at_a_local_maximum():
     model = mcmc.Quadratic(torch.randn(300, 300) * (torch.rand(300, 300) < 0.01), spins=True)
     result = mcmc.anneal(model, torch.ones(4, 300), steps=300, seed=0)
     assert model(result.best * (1 - 2 * torch.eye(300))).max() <= result.log_prob + 1e-9
+
+
+def test_chains_that_share_a_mean_and_differ_in_spread_have_not_mixed():
+    def nested(x):
+        return torch.logaddexp(-x.square().sum(1) / 2, -(10 * x).square().sum(1) / 2 + 20 * math.log(10))
+
+    sds = torch.tensor([[1], [0.1]]).repeat(4, 1)
+    # Each chain draws exactly from the component that it is in, and all means are 0.
+    within = mcmc.Gibbs({tuple(range(20)): lambda x: sds * torch.randn_like(x)})
+    with pytest.warns(UserWarning, match="have not mixed"):
+        mcmc.sample(nested, sds * torch.randn(8, 20), kernel=within, warmup=0, draws=200, seed=0)
+
+
+@pytest.mark.filterwarnings("ignore:the chains have not mixed", "ignore:.*as near a bound", "ignore:log_prob or its")
+@pytest.mark.parametrize(
+    ("law", "is_cut"),
+    [
+        (torch.distributions.Beta(0.1, 0.1), True),
+        (torch.distributions.Dirichlet(torch.full((3,), 0.1)), True),
+        (torch.distributions.Beta(0.5, 0.5), False),
+        (torch.distributions.Beta(0.1, 1.0), False),
+        (torch.distributions.Beta(torch.tensor(0.3).double(), 0.3), False),
+    ],
+    ids=repr,
+)
+def test_mass_nearer_to_a_bound_than_the_dtype_can_hold_is_reported(law, is_cut):
+    initial = law.mean.expand(128, *law.event_shape)
+    trace = mcmc.sample(law.log_prob, initial, constraints=law.support, warmup=150, draws=100, seed=0)
+    assert ("as near a bound" in trace.summary()) == is_cut

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.distributions import ExpTransform, Transform, biject_to, constraints
 from torch.distributions.constraints import Constraint
 
+_ROUNDING_ERRORS = 8
+
 
 class Ordered(Constraint):
     """Vectors that rise strictly along their last dimension, as Stan's `ordered` and `positive_ordered` do.
@@ -137,6 +139,24 @@ def satisfies(constraint: Constraint, value: Tensor) -> Tensor:
     if isinstance(_unwrapped(constraint), type(constraints.positive_definite)):
         return constraints.symmetric.check(value) & (torch.linalg.cholesky_ex(value).info == 0)
     return constraint.check(value)
+
+
+def is_at_rounded_bound(constraint: Constraint, value: Tensor) -> Tensor:
+    """Whether each entry is so near a bound that its dtype can hold next to nothing nearer. At 0 there is more room."""
+    constraint = _unwrapped(constraint)
+    rounding = _ROUNDING_ERRORS * torch.finfo(value.dtype).eps
+    if isinstance(constraint, type(constraints.simplex)):  # Each entry is a fraction of what those before it left.
+        left = value.flip(-1).cumsum(-1).flip(-1)
+        return left[..., 1:] < rounding * left[..., :-1]
+    lower = getattr(constraint, "lower_bound", None)
+    upper = getattr(constraint, "upper_bound", None)
+    is_near = torch.zeros_like(value, dtype=torch.bool)
+    for bound in (lower, upper):
+        if bound is not None:
+            is_near |= (value - bound).abs() < rounding * abs(bound)
+    if lower is not None and upper is not None:  # The map onto an interval reaches its top as a fraction nears 1.
+        is_near |= upper - value < rounding * (upper - lower)
+    return is_near
 
 
 def describe(constraint: Constraint) -> list[Any]:

@@ -41,6 +41,12 @@ def plain_rhat(draws: Tensor) -> Tensor:
     return rhat_from(draws.mean(2), draws.var(2), draws.shape[2])
 
 
+def quick_rhat(draws: Tensor) -> Tensor:
+    """`rank_rhat` without the ranks. The distances from the mean show chains that agree on it and differ in spread."""
+    halves = split(draws)
+    return torch.fmax(plain_rhat(halves), plain_rhat((halves - halves.mean((1, 2), keepdim=True)).abs()))
+
+
 def rank_rhat(draws: Tensor) -> Tensor:
     """The larger of split R-hat on the ranks, and on the ranks of the distances from the median."""
     halves = split(draws)

@@ -21,14 +21,15 @@ from . import _graphs
 from ._batching import refuse_coupling
 from ._checkpoint import FORMAT, Settings, check_identity, identity_of
 from ._kernel import Info, Kernel, State
-from ._positions import Position, checked_copy, first
+from ._positions import Position, apply, checked_copy, first
 from ._record import Record
 from ._restarts import restart_steps, restart_stragglers
 from ._target import Faults, LogProb
 from ._trace import Trace
-from ._warnings import Watch, warn_of_faults, warn_of_restarts
+from ._warnings import Watch, bound_problems, warn_of_faults, warn_of_restarts
 
 _CARRIED = ("position", "log_prob", "step", "tuning", "cache")
+_MOST_EXAMINED = 8192  # Draws, for signs of rounding.
 _COUPLING_CHECKS = (2, 16)  # Chains that start at one point must part before a coupling can be seen.
 
 
@@ -129,12 +130,20 @@ class Run:
         with torch.no_grad(), private_rng(self.stream, device):
             run._advance(self.settings.warmup + draws * self.settings.thin, watch)
             run.stream = rng_state(device)
-        trace = Trace(run.record, run.state, self.kernel._problems(run.state), lambda more: run.reach(draws + more))
+        problems = self.kernel._problems(run.state) + bound_problems(run.state, run._some_draws())
+        trace = Trace(run.record, run.state, problems, lambda more: run.reach(draws + more))
         warn_of_faults(target.faults)
         watch.check_resolution(run.state)
         for problem in trace._problems():
             warn(problem)
         return trace
+
+    def _some_draws(self) -> Position | None:
+        """Draws from all over the run, of shape (chains, count, *event), if any are kept."""
+        if self.record.kept is None:
+            return None
+        stride = 1 + self.record.count * len(self.state.log_prob) // _MOST_EXAMINED
+        return apply(lambda value: value[:, ::stride], self.record.kept["position"])
 
     def _advance(self, steps: int, watch: Watch) -> None:
         pace = Pace()

@@ -25,7 +25,7 @@ from ._pyro import constraints_of
 from ._space import Space, has_free_coordinates
 from ._target import Faults, LogProb
 from ._valleys import label_modes
-from ._warnings import Watch, warn_of_faults
+from ._warnings import Watch, bound_problems, warn_of_faults
 
 _FEWEST_PARTICLES = 4 * ISLANDS
 _MOST_STAGES = 5000
@@ -185,6 +185,8 @@ def _warn_of_problems(mover: Mover, islands: Islands) -> None:
     state = mover.state
     warn_of_faults(state.target.faults, state.target.name)
     Watch(state).check_resolution(state)
+    for problem in bound_problems(state):
+        warn(problem)
     if mover.cut_short:
         warn(
             f"at {mover.cut_short} of {len(mover.moves)} stages the particles had not mixed after {max(mover.moves)} "

@@ -226,7 +226,7 @@ class Trace:
         if rhat is None and record.kept is None:
             rhat = record.split_rhat()
         elif rhat is None:  # Ranking would take longer than many runs do.
-            rhat = self._by_coordinate(lambda draws: _diagnostics.plain_rhat(_diagnostics.split(draws)))
+            rhat = self._by_coordinate(_diagnostics.quick_rhat)
         return [
             *mixing_problems(rhat, self._labels, record.stuck_chains(), record.frozen() & ~self._is_constant),
             *divergence_problems(self.divergences, record.steps * self._chains),

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from .._warn import warn
+from ._constraints import is_at_rounded_bound
 from ._kernel import Info, State, statistics_of
-from ._positions import name_chains, take
+from ._positions import Position, name_chains, parts, take
 from ._target import Faults
 
 MOST_RHAT = 1.05
 _COARSEST_STEP = 0.1  # Nats between neighbouring values of the log-density.
+_MOST_AT_A_BOUND = 0.002  # Of the draws. A Beta(0.3, 0.3) in float32 has about that many, and loses 0.4% of its mass.
 _LOOKS = 10  # At the state of a warm-up.
 _FIRST_LOOK = 0.3  # The fraction of a warm-up in which trouble is usual.
 _LONG_TRAJECTORY = 100  # Gradients. A lower limit is the user's own choice, and reaching it is no surprise.
@@ -94,6 +96,30 @@ def warn_of_restarts(doubtful: int, chains: int) -> None:
             "removes any mode that they were in; if it may be wide enough to matter, pass restart=False and use "
             "ParallelTempering or smc, or else start them better"
         )
+
+
+def bound_problems(state: State, draws: Position | None = None) -> list[str]:
+    """A message for each part whose `draws`, of shape (chains, count, *event), or else position, crowd a bound.
+
+    Free coordinates reach no nearer to a bound than rounding allows, so the mass beyond that is silently left out.
+    """
+    if state.target.space_parts is None:  # Other kernels do not move in free coordinates.
+        return []
+    problems = []
+    for name, constraint in state.target.constraints.items():
+        values = parts(state.position)[name][None] if draws is None else parts(draws)[name].transpose(0, 1)
+        if not values.is_floating_point() or constraint.is_discrete:
+            continue
+        is_near = is_at_rounded_bound(constraint, values).flatten(0, 1)
+        counts = is_near.sum(0)
+        if (counts > 2 + _MOST_AT_A_BOUND * len(is_near)).any():
+            advice = "" if values.dtype == torch.float64 else "use float64, or "
+            problems.append(
+                f"{int(counts.max()) / len(is_near):.1%} of the draws of {name} are as near a bound as {values.dtype} "
+                f"can hold, so any mass that is nearer still is left out; {advice}sample the log of the distance from "
+                "the bound"
+            )
+    return problems
 
 
 def mixing_problems(rhat: Tensor, labels: list[str], stuck: Tensor, frozen: Tensor) -> list[str]:
