@@ -223,7 +223,7 @@ def rating_rows() -> Iterator[list[str]]:
     model = linear.low_rank(stars.where(known, torch.nan), rank=3, seed=0, progress=False).model
     users, items = torch.meshgrid(torch.arange(500), torch.arange(200), indexing="ij")
     yield ["`low_rank`, told the rank", error(model(users.flatten(), items.flatten()).view(500, 200))]
-    for epochs in (25, 99, None, 3000):
+    for epochs in (25, 99, None, 1500):
         torch.manual_seed(0)
         rbm = RBM(200, 32, visible="categorical", categories=5)
         fit(rbm, stars - 1, mask=known, epochs=epochs, seed=0, progress=False)

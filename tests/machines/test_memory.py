@@ -71,11 +71,20 @@ class Nominal(Endless):
 @pytest.mark.parametrize("kind", [Endless, Nominal])
 @pytest.mark.parametrize("columns", [2, 50_000])
 @pytest.mark.filterwarnings("ignore:Length of IterableDataset")
-def test_an_endless_stream_is_refused(set_memory, monkeypatch, wrap, kind, columns):
+def test_an_endless_stream_is_refused(set_memory, wrap, kind, columns):
     set_memory(2e8)
-    monkeypatch.setattr("torchstoch._data.rows._MOST_STREAMED", 1000)
     with pytest.raises(ValueError, match=r"has not ended after [\d,]+ examples and 0\.\d GB"):
         fit(RBM(columns, 2), wrap(kind(columns)))
+
+
+def test_a_long_stream_gets_a_warning_and_is_still_read(monkeypatch):
+    class Finite(Endless):
+        def __iter__(self):
+            return itertools.islice(super().__iter__(), 150)
+
+    monkeypatch.setattr("torchstoch._data.rows._LONG_STREAM", 100)
+    with pytest.warns(UserWarning, match="has not ended after 100 items"):
+        assert len(fit(RBM(2, 2), Finite(2), epochs=1, progress=False)) == 1
 
 
 def test_a_dataset_too_large_to_hold_is_refused_at_its_first_example(set_memory):

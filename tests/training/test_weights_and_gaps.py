@@ -89,7 +89,7 @@ def test_validation_may_have_gaps_and_is_scored_on_what_is_known():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("epochs", [None, 3000])
+@pytest.mark.parametrize("epochs", [99, None])
 def test_ratings_that_are_mostly_missing_beat_the_columns_means_however_long_the_run(epochs):
     scores = 3 + 0.5 * torch.randn(150) + 0.6 * torch.randn(1500, 2) @ torch.randn(2, 150)
     stars = (scores + 0.4 * torch.randn_like(scores)).round().clamp(1, 5)

@@ -18,12 +18,13 @@ from .._kernels.belief_nets.interface import Backend, States
 from .._transfers import send
 from .._units import BINARY, Units
 from .._units.base import check_reals
+from .._warn import warn
 from .frames import frame_numbers, is_frame, is_series
 from .sparse import check_sparse, scipy_entries, take_sparse_rows, to_csr
 from .weights import Repeats
 
 _CHUNK_ENTRIES = 2**21  # Whole-data passes convert this many entries at a time, never a full copy.
-_MOST_STREAMED = 10**6  # Examples or batches, of a stream that does not give its length.
+_LONG_STREAM = 10**6  # Examples or batches, of a stream that does not give its length.
 _TENSOR_BYTES = 400  # What a tensor takes besides its values.
 
 
@@ -314,7 +315,9 @@ def _collect(batches: Iterable[Tensor], length: int | None, name: str) -> list[T
         size += batch.numel() * batch.element_size() + _TENSOR_BYTES
         if len(kept) == 1 and length is not None:
             check_room(f"reading {name} whole", 2 * size * length, host, remedy)  # Joining them makes a copy.
-        if size > most_bytes or len(kept) > max(_MOST_STREAMED, length or 0):
+        if len(kept) == _LONG_STREAM and (length or 0) < _LONG_STREAM:
+            warn(f"{name} is read whole, and has not ended after {_LONG_STREAM:,} items; if it never does, {remedy}")
+        if size > most_bytes:
             raise ValueError(
                 f"{name} is read whole, and has not ended after {sum(map(len, kept)):,} examples and "
                 f"{size / 1e9:.1f} GB; if it does end, give it a true __len__, and otherwise {remedy}"
