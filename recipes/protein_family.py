@@ -45,7 +45,7 @@ def generate(sites: int, sequences: int) -> tuple[Tensor, Tensor]:
 
 
 def ranked_pairs(strengths: Tensor, count: int) -> Tensor:
-    pairs = torch.triu_indices(*strengths.shape, LEAST_SEPARATION)
+    pairs = torch.triu_indices(len(strengths), len(strengths), LEAST_SEPARATION)
     return pairs[:, strengths[*pairs].argsort(descending=True)[:count]]
 
 
