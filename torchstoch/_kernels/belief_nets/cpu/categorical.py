@@ -1,6 +1,5 @@
 """Kernels for columns in which at most one unit is on: categorical ones, and binary ones among them."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +8,8 @@ from numpy.typing import NDArray
 
 from ...simd.blocks import block_bounds
 from ...simd.compiler import inline, serial, threaded
-from ...simd.lanes import WIDTH, Lanes, bits_less, full, load, store, where_less
-from ...simd.logistic import decay
+from ...simd.lanes import WIDTH, Lanes, bits_less, from_bits, full, load, store, total, where_less
+from ...simd.logistic import decay, log
 from ...simd.philox import Key, uniform
 from .packing import transpose_block
 from .sparse import NEVER_ON, Floats, Lists, Projection, Words, compute_fields, empty_lists, list_active
@@ -87,10 +86,10 @@ def _exponentiate(columns: Columns, fields: Floats, row: int, off_weights: Float
 
 @inline
 def _total(columns: Columns, column: int, weights: Floats, row: int, off_weights: Floats) -> float:
-    total = off_weights[column]
+    weight = off_weights[column]
     for unit in range(columns.starts[column], columns.starts[column + 1]):
-        total += weights[row, unit]
-    return total
+        weight += weights[row, unit]
+    return weight
 
 
 @inline
@@ -101,21 +100,36 @@ def _temper(tempering: Tempering, tile: int, start: int, stop: int, fields: Floa
 
 
 @inline
+def _peak(columns: Columns, column: int, by_unit: Floats) -> Lanes:
+    peak = full(columns.off_fields[column])
+    for unit in range(columns.starts[column], columns.starts[column + 1]):
+        field = load(by_unit, (unit,))
+        peak = where_less(peak, field, field, peak)
+    return peak
+
+
+@inline
+def _log_total(columns: Columns, column: int, by_unit: Floats) -> Lanes:
+    """Return the log-sum-exp of a column's fields, in all lanes at once."""
+    peak = _peak(columns, column, by_unit)
+    weight = decay(full(columns.off_fields[column]) - peak)
+    for unit in range(columns.starts[column], columns.starts[column + 1]):
+        weight += decay(load(by_unit, (unit,)) - peak)
+    return peak + log(weight)
+
+
+@inline
 def _draw_column(columns: Columns, column: int, noise: Lanes, by_unit: Floats) -> None:
     """Replace the fields of a column's units by their indicators, in all lanes at once."""
     first = columns.starts[column]
     last = columns.starts[column + 1] - np.uint64(1)
-    off_field = full(columns.off_fields[column])
-    peak = off_field
+    peak = _peak(columns, column, by_unit)
+    off_weight = decay(full(columns.off_fields[column]) - peak)
+    cumulative = off_weight
     for unit in range(first, last + np.uint64(1)):
-        field = load(by_unit, (unit,))
-        peak = where_less(peak, field, field, peak)
-    off_weight = decay(off_field - peak)
-    total = off_weight
-    for unit in range(first, last + np.uint64(1)):
-        total += decay(load(by_unit, (unit,)) - peak)
-        store(by_unit, (unit,), total)
-    threshold = noise * total
+        cumulative += decay(load(by_unit, (unit,)) - peak)
+        store(by_unit, (unit,), cumulative)
+    threshold = noise * cumulative
     reaches_unit = where_less(off_weight, threshold, 1, 0)
     for unit in range(first, last):
         passes_unit = where_less(load(by_unit, (unit,)), threshold, 1, 0)
@@ -184,27 +198,26 @@ def predict(threads: int, layer: Projection, columns: Columns, inputs: Words, pr
 def score(
     threads: int, layer: Projection, columns: Columns, inputs: Words, outputs: Words, result: NDArray[np.float64]
 ) -> None:
-    """Add log p(outputs | inputs) to `result`."""
-    count = len(columns.off_fields)
+    """Add log p(outputs | inputs) to `result`. As in `sample`, a lane holds a row."""
+    tiles = len(layer.panels)
     blocks = _block_count(len(inputs), threads)
     for block in prange(blocks):
         start, stop = block_bounds(block, blocks, len(inputs))
-        fields = np.empty((stop - start, len(layer.bias)), np.float32)
-        off_weights = np.zeros(-(-count // WIDTH) * WIDTH, np.float32)
+        by_unit = np.empty((tiles * WIDTH, WIDTH), np.float32)
+        by_row = np.zeros((WIDTH, WIDTH), np.float32)
+        log_totals = np.empty(WIDTH, np.float32)
         lists = empty_lists(stop - start, inputs.shape[1])
         list_active(inputs, start, lists)
-        _whole_fields(layer, lists, np.empty((stop - start, WIDTH), np.float32), fields)
-        for row in range(stop - start):
-            for column in range(count):
-                peak = columns.off_fields[column]
-                for unit in range(columns.starts[column], columns.starts[column + 1]):
-                    peak = max(peak, fields[row, unit])
-                    if outputs[start + row, unit >> np.uint64(5)] >> (unit & np.uint64(WIDTH - 1)) & np.uint64(1):
-                        result[start + row] += fields[row, unit]
-                result[start + row] -= peak
-            _exponentiate(columns, fields, row, off_weights)
-            for column in range(count):
-                result[start + row] -= math.log(_total(columns, column, fields, row, off_weights))
+        for tile in range(tiles):
+            compute_fields(layer, tile, lists, by_row)
+            for row in range(stop - start):
+                is_on = from_bits(outputs[start + row, tile])
+                result[start + row] += total(where_less(0, is_on, load(by_row, (row,)), 0))
+            transpose_block(by_row, (0,), by_unit, (tile * WIDTH,))
+        for column in range(len(columns.off_fields)):
+            store(log_totals, (0,), _log_total(columns, column, by_unit))
+            for row in range(stop - start):
+                result[start + row] -= log_totals[row]
 
 
 @serial
