@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import scipy.sparse
 import torch
 
 from torchstoch.linear._problem import Problem
@@ -14,7 +13,7 @@ def form(request, device, monkeypatch):
     elif device.type != "cpu":
         pytest.skip("the compiled loops are for CPUs")
     if request.param == "sparse":
-        return scipy.sparse.csr_array
+        return pytest.importorskip("scipy.sparse").csr_array  # `make test-cuda` must not need SciPy.
     return lambda table: (torch.tensor(table).to_sparse() if "sparse" in request.param else torch.tensor(table)).to(
         device
     )
