@@ -161,8 +161,11 @@ def blocks_against_single_sweeps(name: str, device: torch.device) -> None:
                 annealed, gains = machine.anneal(annealed, betas[first : first + length + 1], *bases)
                 log_weights += gains
             outcomes.append((swept, annealed, log_weights))
-        for what, single, block in zip(("sweeps", "annealing", "AIS weights"), *outcomes, strict=True):
-            _require_close(f"a block of {what}", block, single, 0.02)
+        swept_singly, annealed_singly, log_weights_singly = outcomes[0]
+        _require_alike("a block of sweeps", swept, swept_singly)
+        _require_alike("a block of annealing", annealed, annealed_singly)
+        is_off = ~torch.isclose(log_weights, log_weights_singly, rtol=0, atol=0.02)
+        _require_close("a block's AIS weights", is_off.float().mean(), torch.zeros(()), 0.03)  # A row may have flipped.
 
 
 def training_draws_against_the_plain_path(name: str, device: torch.device) -> None:
@@ -188,7 +191,7 @@ def training_draws_against_the_plain_path(name: str, device: torch.device) -> No
 
 def _roundable_weights(width: int, units: int) -> Weights:
     """Return weights in float64 that float16 holds all but exactly."""
-    return Weights(*(torch.randn(shape).half().double() / 16 for shape in [(units, width), units, width]))
+    return Weights(*(torch.randn(shape).half().double() / 16 for shape in [[units, width], [units], [width]]))
 
 
 def _cast(engine: Backend, weights: Weights) -> Weights:

@@ -54,7 +54,7 @@ def _refusing_draws_on_the_host() -> Iterator[None]:
     """A graph would repeat such a draw for ever, and the chains would have another law."""
 
     def states() -> tuple[Any, ...]:
-        numpy_state = pickle.dumps(np.random.get_bit_generator().state)
+        numpy_state = pickle.dumps(np.random.get_state(legacy=False))  # noqa: NPY002
         return random.getstate(), numpy_state, torch.get_rng_state().tolist()
 
     before = states()
