@@ -105,7 +105,7 @@ def run(name: str, method: str, schedule: str, lr: float, stops: tuple[int, ...]
 
 def best_step_size(name: str, method: str, schedule: str, stops: tuple[int, ...]) -> float:
     """Walk from the middle of the five step sizes to one that beats its neighbours on the first seed's validation."""
-    sizes = STEP_SIZES[name]
+    sizes = [size * (2 if method == "Muon" else 1) for size in STEP_SIZES[name]]  # Muon's best steps are larger.
 
     def loss(position: int) -> float:
         return run(name, method, schedule, sizes[position], stops, 0)[-1].validation
