@@ -226,9 +226,10 @@ def _migrate_first_release(group: Group, entries: dict[Tensor, Entry]) -> None:
     old_radius = float(group["radius"])
     step_size = (1 + _FLOOR) * mean_size * ratio(old_radius**2, float(group["gradient_sum"]) ** 0.5)
     radius = old_radius / length**0.5
+    peak_lr: Scalar = group.get("initial_lr", group["lr"])
     finder = Finder(
         count=float(group["count"]),
-        peak_lr=float(group.get("initial_lr", group["lr"])),
+        peak_lr=float(peak_lr),
         mean_square=mean_square,
         peak_square=mean_square,
         radius=radius,
