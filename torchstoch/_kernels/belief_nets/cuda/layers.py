@@ -15,6 +15,7 @@ from .launching import Launcher, flat_tile, grid
 
 STATES = torch.float16
 _NARROWEST_TILE = 32
+_WIDEST_ANNEALING_TILE = 64  # Its kernel holds the most for each unit, and with wider tiles spills its registers.
 
 
 def padded(width: int) -> int:
@@ -77,6 +78,8 @@ class TritonLayer(Layer):
         rows = len(inputs)
         units = len(self.bias)
         tile = self.launch.tile(rows, units)
+        if kernel is sampling.anneal:
+            tile["COLUMNS"] = min(tile["COLUMNS"], _WIDEST_ANNEALING_TILE)
         product = (check_states(inputs, self.inputs), self.weight, self.bias)
         sizes = (rows, self.inputs, units)
         self.launch(kernel, grid(rows, units, tile), *product, *arguments, *sizes, DOWNWARD=self.downward, **tile)
