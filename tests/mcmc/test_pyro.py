@@ -157,6 +157,26 @@ def test_a_multinomial_is_taken_for_all_chains_at_once():
     assert abs(result.log_evidence + math.log(math.comb(17, 2))) < MOST_STANDARD_ERRORS * result.stderr < 0.7
 
 
+def test_an_unknown_may_have_a_mixture_for_its_prior():
+    def model():
+        parts = dist.Categorical(torch.tensor([0.8, 0.2]))
+        rate = pyro.sample("rate", dist.MixtureSameFamily(parts, dist.Exponential(torch.tensor([10.0, 0.5]))))
+        pyro.sample("count", dist.Poisson(rate), obs=torch.tensor(2.0))
+
+    posterior = mcmc.from_pyro(model)
+    result = mcmc.smc(posterior.log_prior, posterior.log_likelihood, posterior.prior_draws(500), jumps=False, seed=0)
+    truth = math.log(0.8 * 10 / 11**3 + 0.2 * 0.5 / 1.5**3)
+    assert abs(result.log_evidence - truth) < MOST_STANDARD_ERRORS * result.stderr < 0.7
+
+
+@pytest.mark.parametrize(
+    "law",
+    [dist.Normal(0.0, 1.0), dist.Beta(2.0, 2.0), dist.HalfCauchy(1.0), dist.StudentT(3.0), dist.Laplace(0.0, 1.0)],
+)
+def test_prior_draws_differ(law):
+    assert len(mcmc.from_pyro(lambda: pyro.sample("x", law)).prior_draws(20)["x"].unique()) == 20
+
+
 def test_draws_of_a_prior_that_overflows_are_refused_with_the_cause():
     posterior = mcmc.from_pyro(lambda: pyro.sample("variance", dist.InverseGamma(0.01, 0.01)))
     with pytest.raises(ValueError, match="so vague that its draws overflow"):

@@ -107,9 +107,13 @@ def _side(triangle: Tensor) -> int:
 
 
 def _unwrapped(constraint: Constraint) -> Constraint:
-    """Checks and Jacobians are reduced over each chain anyway, so `independent` adds nothing."""
+    """Checks and Jacobians are reduced over each chain anyway, so `independent` adds nothing, nor does a mixture."""
     while isinstance(constraint, constraints.independent):
         constraint = constraint.base_constraint
+    if isinstance(constraint, constraints.MixtureSameFamilyConstraint):
+        shared = _unwrapped(constraint.base_constraint)
+        if not any(isinstance(bound, Tensor) for bound in vars(shared).values()):  # Else each component has its own.
+            return shared
     return constraint
 
 
