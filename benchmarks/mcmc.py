@@ -11,7 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mcmc_contenders as contenders
 import numpy as np
@@ -136,7 +136,18 @@ def squares(x: torch.Tensor) -> torch.Tensor:
     return x.square().sum(1) / 2
 
 
-def smc_rows() -> Iterator[list[str]]:
+class Problem(NamedTuple):
+    """A likelihood under a normal prior of `size` coordinates and the sd `sd`, with the exact answers."""
+
+    name: str
+    log_likelihood: Callable[[torch.Tensor], torch.Tensor]
+    size: int
+    sd: float
+    log_evidence: float
+    weight: float
+
+
+def smc_problems() -> list[Problem]:
     torch.manual_seed(0)
     inputs = torch.randn(100, 20) @ (torch.eye(20) + 0.3 * torch.randn(20, 20))
     y = inputs @ torch.randn(20) + 0.5 * torch.randn(100)
@@ -153,19 +164,23 @@ def smc_rows() -> Iterator[list[str]]:
         wide = math.log(0.25 / 0.6**30) - squares((x - centers[1]) / 0.6)
         return torch.logaddexp(narrow, wide) + squares(x / 4) + 30 * math.log(4)
 
-    problems = [("regression", regression, 20, 1, evidence, 1), ("two modes", two_modes, 30, 4, 0, 0.75)]
-    for name, log_likelihood, size, sd, truth, weight in problems:
-        results = [
-            mcmc.smc(
-                lambda x, sd=sd: -squares(x / sd), log_likelihood, sd * torch.randn(PARTICLES, size), progress=False
-            )
-            for _ in range(SMC_SEEDS)
-        ]
-        errors = np.abs([result.log_evidence - truth for result in results])
+    return [Problem("regression", regression, 20, 1, evidence, 1), Problem("two modes", two_modes, 30, 4, 0, 0.75)]
+
+
+def smc_run(problem: Problem, seed: int) -> mcmc.Evidence:
+    torch.manual_seed(1 + seed)  # The data have the seed 0.
+    draws = problem.sd * torch.randn(PARTICLES, problem.size)
+    return mcmc.smc(lambda x: -squares(x / problem.sd), problem.log_likelihood, draws, progress=False)
+
+
+def smc_rows() -> Iterator[list[str]]:
+    for problem in smc_problems():
+        results = [smc_run(problem, seed) for seed in range(SMC_SEEDS)]
+        errors = np.abs([result.log_evidence - problem.log_evidence for result in results])
         covered = (errors < 1.96 * np.array([result.stderr for result in results])).sum()
-        weight_error = max(abs(result.mode_weights[0] - weight) for result in results)
+        weight_error = max(abs(result.mode_weights[0] - problem.weight) for result in results)
         yield [
-            name,
+            problem.name,
             f"{np.sqrt(np.mean(errors**2)):.3f}",
             f"{errors.max():.3f}",
             f"{covered} of {SMC_SEEDS}",
