@@ -74,7 +74,7 @@ class CompiledDynamics(Dynamics):
                 ):
                     raise ValueError("it draws random numbers")
                 # Inductor is called directly, as the guards of `torch.compile` would cost as much as a small step.
-                compiled = cast(CompiledStep, _inductor.compile(graph, still))
+                compiled = cast(CompiledStep, _inductor.compile(graph, [*still]))
                 if not _agree(compiled(*nudged), step(*nudged)):
                     raise ValueError("its compiled form gives other values")
         except Exception as error:  # Tracing and compiling can fail in any way, and a compiler may be missing.

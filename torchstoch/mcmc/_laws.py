@@ -34,11 +34,14 @@ def is_in_image(law: Distribution, value: Tensor) -> Tensor | None:
     That `support` is only the last transform's, so a shifted exponential claims all real numbers.
     """
     has_own_density = type(law).log_prob is not TransformedDistribution.log_prob
-    if isinstance(law, TransformedDistribution) and not has_own_density and not is_real(law.base_dist.support):
+    if isinstance(law, TransformedDistribution) and not has_own_density:
+        support = law.base_dist.support
+        if support is None or is_real(support):
+            return None
         base = value
         for transform in reversed(law.transforms):
             base = transform.inv(base)
-        return _for_events(law.base_dist.support.check(base), len(law.event_shape) - len(law.base_dist.event_shape))
+        return _for_events(support.check(base), len(law.event_shape) - len(law.base_dist.event_shape))
     if isinstance(law, Independent) and (is_inside := is_in_image(law.base_dist, value)) is not None:
         return _for_events(is_inside, law.reinterpreted_batch_ndims)
     mask = getattr(law, "_mask", None)  # That of Pyro's `law.mask`.
