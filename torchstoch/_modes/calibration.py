@@ -20,6 +20,8 @@ _VISIBLE_VARIANCE = 1e-2
 _HIDDEN_VARIANCE = 1e-3
 _LEAST_RATIO = 1.0  # Of the variance between components to that within them, along a direction that is used.
 _PENALTY = 0.25  # On the squared length of a tilt, in standard deviations within the components.
+# Likewise. If the draws do not surround the data's mean, the best tilt for them is so long that it wrecks every mode.
+_LONGEST = 1.0
 _NEWTON_STEPS = 60
 _STEP_SIZES = [2.0**-halvings for halvings in range(30)]
 
@@ -64,14 +66,18 @@ def find_tilt(weights: Weights, units: Units, data: Tensor, labels: Tensor, draw
     gain = sum(float(_gain(*one, _maximise(*other))) for one, other in (halves, halves[::-1])) / 2
     visible_bias, hidden_bias = (directions @ coefficients).split([width, hidden_units])
     log_z = float(log_weights.logsumexp(0)) - math.log(len(draws))
-    log_likelihood = _mean_log_weight(weights, units.statistic(data)) - log_z
-    return Tilt(visible_bias, hidden_bias, log_weights + positions @ coefficients, gain, log_likelihood)
+    log_likelihood = float(_log_weights(weights, units.statistic(data)).mean()) - log_z
+    assert weights.input_bias is not None
+    tilted = Weights(weights.weight, weights.bias + hidden_bias.to(data), weights.input_bias + visible_bias.to(data))
+    after, before = (_log_weights(each, units.statistic(draws)) for each in (tilted, weights))
+    return Tilt(visible_bias, hidden_bias, log_weights + after - before, gain, log_likelihood)
 
 
-def _mean_log_weight(weights: Weights, statistics: Tensor) -> float:
+def _log_weights(weights: Weights, statistics: Tensor) -> Tensor:
+    """Return −F of each row, without the terms that do not depend on the biases."""
     assert weights.input_bias is not None
     hidden_terms = softplus(torch.addmm(weights.bias, statistics, weights.weight.T)).sum(1)
-    return float((statistics @ weights.input_bias + hidden_terms).double().mean())
+    return (statistics @ weights.input_bias + hidden_terms).double()
 
 
 def _discriminants(features: Tensor, labels: Tensor, floors: Tensor) -> Tensor:
@@ -104,6 +110,7 @@ def _maximise(positions: Tensor, log_weights: Tensor) -> Tensor:
         curvature = (positions - mean).T @ (weights[:, None] * (positions - mean))
         curvature.diagonal().add_(_PENALTY)
         trials = coefficients - step_sizes * torch.linalg.solve(curvature, mean + _PENALTY * coefficients)
+        trials /= (trials.norm(dim=1, keepdim=True) / _LONGEST).clamp(min=1)
         best = (_gain(positions, log_weights, trials) - _PENALTY / 2 * trials.square().sum(1)).argmax()
         if best == 0:
             break

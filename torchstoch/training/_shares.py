@@ -1,5 +1,7 @@
 """Measuring the shares that an RBM gives to the parts of its data, and setting them right."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,11 +15,16 @@ from .._modes.clusters import Clustering
 from .._modes.mixture import renumber
 from .._units import Units, Weights
 
-_ROUNDS = 10
-_EVIDENT_LOSS = 2.0  # In nats, beyond the noise of a short annealing.
-_SMALL_GAIN = 0.5  # In nats. A tilt that gains less is near enough to linear for the last round to finish it.
+_ROUNDS = 12
+_NOISE = 4.0  # In nats, times the root of the number of chains. A greater fall in the likelihood is taken as real.
+_SMALL_GAIN = 0.5  # In nats. A tilt that gains less is near enough to linear for the fine rounds to finish it.
 _EVIDENT_GAIN = 1.0  # Without clusters, a smaller gain may be noise, and is not worth the time.
-_LAST_ROUND_FACTOR = 12
+_FINE_ROUNDS = 4
+_FINE_FACTOR = 12  # On the chains.
+_CHEAP_WORK = 2**28  # In chains × weights × sweeps. The fine rounds of a small model get more chains, up to this.
+_MOST_CHAINS = 8192
+_EVIDENT_ERROR = 0.25
+_SMALL_ERROR = 0.03
 
 
 class Effort(NamedTuple):
@@ -25,6 +32,14 @@ class Effort(NamedTuple):
 
     chains: int
     steps: int
+
+
+class _Measure(NamedTuple):
+    """What a run of AIS shows: the `tilt` to take, its `draws`, and the `error` of the model as it is."""
+
+    tilt: Tilt
+    draws: Tensor
+    error: float
 
 
 class Shares:
@@ -78,7 +93,7 @@ class Shares:
         Each part of the data gets just its share of the draws. In chains that cannot cross between the parts, even
         the noise of resampling would be an error of the gradient that lasts.
         """
-        tilt, draws = self._measure(effort)
+        tilt, draws, _ = self._measure(effort)
         summary = self.clustering.summary
         components = self._components(draws)
         clusters = self.clustering.cluster_of[components]
@@ -87,11 +102,11 @@ class Shares:
         order = (clusters * len(summary.counts) + components).argsort(stable=True)
         return tilt, draws[order[evenly(self.backend, log_weights[order].softmax(0), count)]]
 
-    def _measure(self, effort: Effort, progress: bool = False) -> tuple[Tilt, Tensor]:
+    def _measure(self, effort: Effort, progress: bool = False) -> _Measure:
         particles, draws = self._anneal(effort, progress)
         weights = Weights(*(self._on_cpu(each) for each in self.weights if each is not None))
-        labels = renumber(self.labels)
-        return find_tilt(weights, self.cpu_units, self.examples, labels, draws, particles.log_weights), draws
+        tilt = find_tilt(weights, self.cpu_units, self.examples, renumber(self.labels), draws, particles.log_weights)
+        return _Measure(tilt, draws, self.error(draws, particles.log_weights))
 
     @torch.no_grad()
     def apply(self, tilt: Tilt, factor: float = 1.0) -> None:
@@ -104,37 +119,40 @@ class Shares:
 
         A model of data without clusters is left alone, and None returned, unless it is evidently wrong.
         """
-        tilt, _ = self._measure(effort)
-        if not self.clustering.has_gaps and tilt.gain < _EVIDENT_GAIN:
+        measure = self._measure(effort)
+        if not self.clustering.has_gaps and measure.tilt.gain < _EVIDENT_GAIN:
             return None
-        self._approach(tilt, effort)
-        last_effort = Effort(_LAST_ROUND_FACTOR * effort.chains, effort.steps)
-        tilt, draws = self._measure(last_effort, progress)
-        if abs(tilt.gain) >= _EVIDENT_GAIN:  # The draws cannot vouch for what so large a tilt does.
-            self._approach(tilt, effort)
-            return self.annealed_error(last_effort)
-        self.apply(tilt)
-        return self.error(draws, tilt.log_weights)
+        if not _is_near(measure):
+            self._climb(measure, effort, _ROUNDS, _is_near, progress)
+        cheap_chains = min(_CHEAP_WORK // (effort.steps * self.weights.weight.numel()), _MOST_CHAINS)
+        effort = Effort(max(_FINE_FACTOR * effort.chains, cheap_chains), effort.steps)
+        measure = self._measure(effort, progress)
+        return self._climb(measure, effort, _FINE_ROUNDS, lambda each: each.error < _SMALL_ERROR, progress).error
 
-    def _approach(self, tilt: Tilt, effort: Effort) -> None:
-        """Take this tilt and further ones until they are small. One that has lowered the likelihood is halved.
+    def _climb(
+        self, measure: _Measure, effort: Effort, rounds: int, is_done: Callable[[_Measure], bool], progress: bool
+    ) -> _Measure:
+        """Take tilts, each checked by new draws. One that lowers the likelihood is undone, and later ones are halved.
 
         A tilt is found from draws that it may leave far behind, so it can raise a mode that none of them has seen.
         """
-        self.apply(tilt)
-        applied = 1.0
-        for _round in range(_ROUNDS):
-            if abs(tilt.gain) < _SMALL_GAIN:  # A large negative gain means that the halves of the draws disagree.
-                return
-            following, _ = self._measure(effort)
-            if following.log_likelihood < tilt.log_likelihood - _EVIDENT_LOSS:
-                applied /= 2
-                self.apply(tilt, -applied)
-            else:
-                tilt = following
-                applied = 1.0
-                self.apply(tilt)
-        self.apply(tilt, -applied)  # This step was never checked.
+        factor = 1.0
+        for _round in range(rounds):
+            self.apply(measure.tilt, factor)
+            following = self._measure(effort, progress)
+            if following.tilt.log_likelihood < measure.tilt.log_likelihood - _NOISE / math.sqrt(effort.chains):
+                self.apply(measure.tilt, -factor)
+                factor /= 2
+                following = self._measure(effort, progress)  # The first may have been high by luck.
+            measure = following
+            if is_done(measure):
+                break
+        return measure
+
+
+def _is_near(measure: _Measure) -> bool:
+    """Say whether few chains can do no more. A negative gain means that the halves of the draws disagree."""
+    return measure.tilt.gain < _SMALL_GAIN and measure.error < _EVIDENT_ERROR
 
 
 def _with_shares(log_weights: Tensor, parts: Tensor, shares: Tensor) -> Tensor:

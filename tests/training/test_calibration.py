@@ -1,0 +1,59 @@
+"""The tilt of the biases that sets the shares of the modes."""
+
+import pytest
+import torch
+from clustered import Clusters, exact_draws
+from torch.nn.functional import logsigmoid
+
+from torchstoch._modes.calibration import find_tilt
+from torchstoch._units import BINARY, Weights
+from torchstoch.nn import RBM
+from torchstoch.training import fit
+
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def trained():
+    """An RBM, its data and their clusters."""
+    clusters = Clusters.of([0.6, 0.3, 0.1], 60, 0.1, ones=0.5)
+    data = clusters.draw(1000)
+    fit(rbm := RBM(60, 6), data, epochs=10, seed=0, progress=False)
+    return rbm, data, torch.cdist(data, clusters.means).argmin(1)
+
+
+def tilt(rbm, data, labels, draws):
+    """Tilt `rbm` in place, and return the log-weights of the draws."""
+    weights = Weights(rbm.weight, rbm.hidden_bias, rbm.visible_bias)
+    found = find_tilt(weights, BINARY, data, labels, draws, torch.zeros(len(draws), dtype=torch.float64))
+    rbm.visible_bias += found.visible_bias
+    rbm.hidden_bias += found.hidden_bias
+    return found.log_weights
+
+
+def pseudo_likelihood(rbm, rows):
+    flipped = (rows[:, None] - torch.eye(rows.shape[1])).abs()
+    return logsigmoid(rbm.free_energy(flipped) - rbm.free_energy(rows)[:, None]).sum(1).mean()
+
+
+def test_draws_that_miss_a_cluster_do_not_wreck_the_modes(trained):
+    rbm, data, labels = trained
+    before = pseudo_likelihood(rbm, data)
+    tilt(rbm, data, labels, data[labels == 2])
+    assert pseudo_likelihood(rbm, data) > before - 2
+
+
+def test_the_draws_get_their_weights_under_the_tilted_model(trained):
+    rbm, data, labels = trained
+    rbm.hidden_bias[0] += 3
+    draws = exact_draws(rbm, 500)
+    before = rbm.free_energy(draws)
+    log_weights = tilt(rbm, data, labels, draws)
+    assert log_weights.std() > 0.5
+    torch.testing.assert_close(log_weights.float(), before - rbm.free_energy(draws), atol=1e-3, rtol=0)
