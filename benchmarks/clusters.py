@@ -6,9 +6,11 @@ default where Debian's package dataset-fashion-mnist puts it.
 
 import gzip
 import os
+import time
 import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -24,8 +26,8 @@ from torchstoch import datasets
 from torchstoch.evaluation import check_samples
 from torchstoch.likelihood import log_likelihood, log_partition
 from torchstoch.nn import RBM
-from torchstoch.training import fit
-from torchstoch.training._descent import Descent
+from torchstoch.training import _descent, fit
+from torchstoch.training._stages import Stage
 
 SEEDS = range(5)
 PROBLEMS = range(100)
@@ -205,18 +207,32 @@ def fashion_rows() -> Iterator[list[object]]:
     yield ["1,000 sweeps from noise", *class_shares(rbm.gibbs(torch.rand(SAMPLES, 784), 1000))]
 
 
-def cost_rows(rounds: int) -> Iterator[list[object]]:
-    """The defaults on MNIST, in turns with and without the clustering, the jumps and the calibration."""
+def cost_rows(seeds: Iterable[int]) -> Iterator[list[object]]:
+    """The defaults on MNIST. The parts are timed within one run, as two runs differ by more than they take."""
     images = datasets.mnist(train=True)[0].flatten(1)
-    for seed in range(rounds):
-        with patch.object(Descent, "tune", lambda run, _: replace(run.settings, crosses_modes=False)):
-            _, plain = trained(images, 500, seed)
-        rbm, spent = trained(images, 500, seed)
-        test = datasets.binarize(datasets.mnist(train=False)[0], seed=0)
+    test = datasets.binarize(datasets.mnist(train=False)[0], seed=0)
+    parts = [(Stage, "cluster"), (Stage, "jump"), (_descent, "share_error"), (_descent, "calibrate")]
+    times: Counter[str] = Counter()
+
+    def timed(function: Callable[..., object]) -> Callable[..., object]:
+        def run(*arguments: object, **options: object) -> object:
+            start = time.perf_counter()
+            result = function(*arguments, **options)
+            times[function.__name__] += time.perf_counter() - start
+            return result
+
+        return run
+
+    for seed in seeds:
+        times.clear()
+        with ExitStack() as patches:
+            for owner, name in parts:
+                patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+            rbm, spent = trained(images, 500, seed)
         yield [
-            f"{plain:.1f}",
             f"{spent:.1f}",
-            f"{spent / plain:.2f}",
+            *(f"{times[name]:.2f}" for _, name in parts),
+            f"{times.total() / (spent - times.total()):.1%}",
             log_likelihood(rbm, test, seed=0, progress=False),
         ]
 
@@ -240,7 +256,8 @@ def main() -> None:
     if "fashion" in parts:
         print_table("Fashion-MNIST, % of each class", ["Rows", *map(str, range(10))], fashion_rows())
     if "cost" in parts:
-        print_table("The cost on MNIST", ["Seconds without", "Seconds with", "Ratio", "AIS"], cost_rows(3))
+        header = ["Seconds", "Clustering", "Jumps", "share_error", "Calibration", "Added", "AIS"]
+        print_table("The cost on MNIST", header, cost_rows(SEEDS))
 
 
 if __name__ == "__main__":
