@@ -49,8 +49,9 @@ class Chain:
         counts = []
         for weights, inference, inputs, outputs in layers:
             counts.append(precise(row_sums(backend.to_tensor(inputs, len(weights.unit_scales)).T)))
-            backend.processes.add(*(moments := inference.moments(inputs, outputs)), counts[-1])
-            weights.redraw(*(each.to(weights.values.device) for each in moments), generator)
+            squares, shifts = inference.moments(inputs, outputs)
+            backend.processes.add(squares, shifts, counts[-1])
+            weights.redraw(squares.to(weights.values.device), shifts.to(weights.values.device), generator)
             if shrink:
                 weights.redraw_prior(generator)
         totals = precise(torch.stack([log_probs.sum(), torch.full_like(log_probs[0], len(log_probs))]))
