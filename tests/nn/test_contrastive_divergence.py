@@ -59,6 +59,22 @@ def test_grey_values_are_drawn_not_used_as_activities(problem):
     assert_gradient(rbm, loss, law, enumeration.marginal(rbm))
 
 
+@pytest.mark.parametrize(("rows", "chains"), [(5, 5), (150, 37)])
+def test_the_value_and_each_backward_pass_are_autograds(rows, chains):
+    rbm, data = randomised(RBM(70, 40), scale=0.3), torch.rand(rows, 70).round()
+    loss, parameters = ContrastiveDivergence(rbm, persistent=True, chains=chains), list(rbm.parameters())
+    value = loss(data)
+    expected = rbm.free_energy(data).mean() - rbm.free_energy(loss.chain_states).mean()
+    torch.testing.assert_close(value, expected, rtol=1e-5, atol=1e-5)
+    gradient = torch.autograd.grad(expected, parameters)
+    factors = torch.tensor([1.0, -2.0])
+    batched = torch.autograd.grad(value, parameters, factors, retain_graph=True, is_grads_batched=True)
+    torch.testing.assert_close(batched, [torch.stack([each, -2 * each]) for each in gradient])
+    for factor in (3, 1, 1, 2):
+        (factor * value).backward(retain_graph=True)
+    torch.testing.assert_close([each.grad / 7 for each in parameters], gradient)
+
+
 def test_any_optimizer_learns_a_small_distribution():
     teacher, rbm = randomised(RBM(6, 3), scale=2), RBM(6, 6)
     loss, optimizer = ContrastiveDivergence(rbm, 5, persistent=True), torch.optim.Adam(rbm.parameters(), 0.02)

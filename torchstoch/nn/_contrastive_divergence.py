@@ -1,5 +1,8 @@
 """Contrastive divergence as a loss."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,24 +21,31 @@ class _CompiledLoss(torch.autograd.Function):
     """Gives autograd a value and a gradient that the kernels have found already."""
 
     @staticmethod
-    def forward(context: Any, value: Tensor, gradient: Weights, data: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
+    def forward(
+        context: Any, value: Tensor, gradient: Weights, read_data: Callable[[], Tensor], ends: Tensor, *weights: Tensor
+    ) -> Tensor:
         context.gradient = gradient
-        context.save_for_backward(data, ends, *weights)
+        context.read_data = read_data
+        context.save_for_backward(ends, *weights)
         return value.clone()
 
     @staticmethod
     def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        data, ends, *weights = context.saved_tensors
-        if torch.is_grad_enabled():  # Second derivatives need a gradient that has a graph of its own.
-            gradient = [
-                model - observed
-                for model, observed in zip(
-                    _mean_statistics(ends, *weights), _mean_statistics(data, *weights), strict=True
-                )
-            ]
-        else:
-            gradient = context.gradient
+        ends, *weights = context.saved_tensors
+        gradient = context.gradient
+        if gradient is None or torch.is_grad_enabled():  # Second derivatives need a gradient with a graph of its own.
+            statistics = [_mean_statistics(visible, *weights) for visible in (ends, context.read_data())]
+            gradient = [model - observed for model, observed in zip(*statistics, strict=True)]
+        elif _is_one(slope):
+            context.gradient = None  # Autograd would copy a tensor that is still held here.
+            return None, None, None, None, *gradient
         return None, None, None, None, *(slope * each for each in gradient)
+
+
+def _is_one(slope: Tensor) -> bool:
+    """A look at the value would stall a device, and fail under vmap."""
+    is_batched = torch._C._functorch.is_legacy_batchedtensor(slope) or torch._C._are_functorch_transforms_active()
+    return slope.is_cpu and not is_batched and float(slope) == 1
 
 
 def _mean_statistics(visible: Tensor, weight: Tensor, hidden_bias: Tensor, _: Tensor) -> list[Tensor]:
@@ -153,24 +163,22 @@ class ContrastiveDivergence(nn.Module):
         units = rbm._units
         backend, learner = self._learner(new_backend, weights)
         backend.reseed_from(self.generator)
-        machine = learner.machine
         data = backend.states_of(units.encode(batch), units)
         if self.chain_states is None:
             starts = backend.take(data, self._first_rows(len(data)))
         else:
             starts = backend.states_of(units.encode(as_units(self.chain_states, rbm.n_visible, batch, "chains")), units)
-        negatives = learner.advance(machine.up.sample(starts), self.steps)
-        energies = machine.free_energy(backend.join([data, negatives.visible]))
-        value = (energies[: len(data)].mean() - energies[len(data) :].mean()).to(batch.dtype)
-        if value.is_cpu and not value.isfinite():  # Elsewhere the check would stall the device.
+        value, end_states, contrast = learner.divergence(data, starts, self.steps)
+        value = value.to(batch.dtype)
+        if value.is_cpu and not math.isfinite(value):  # Elsewhere the check would stall the device.
             check_finite(rbm)
         width = weights.weight.shape[1]
-        ends = backend.to_tensor(negatives.visible, width)
+        ends = backend.to_tensor(end_states, width)
         self._keep(units.decode(ends))
         if not (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in weights)):
             return value
-        gradient = learner.gradient(learner.contrast(data, negatives)).weights
-        return _CompiledLoss.apply(value, gradient, backend.to_tensor(data, width), ends, *weights)
+        gradient = learner.gradient(contrast).weights
+        return _CompiledLoss.apply(value, gradient, partial(backend.to_tensor, data, width), ends, *weights)
 
     def _learner(self, new_backend: Backend, weights: Weights) -> tuple[Backend, MachineLearner]:
         """Return a learner at these weights. It keeps its buffers from call to call."""

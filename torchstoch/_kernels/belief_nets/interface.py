@@ -205,6 +205,13 @@ class MachineLearner(Learner):
     def contrast(self, data: States, negatives: Negatives) -> Contrast:
         """Compare the data with the negative samples."""
 
+    def divergence(self, data: States, starts: States, sweeps: int) -> tuple[Tensor, States, Contrast]:
+        """Run chains from visible `starts`, and return mean F(data) − mean F(ends), the ends, and their contrast."""
+        machine = self.machine
+        negatives = self.advance(machine.up.sample(starts), sweeps)
+        value = machine.free_energy(data).mean() - machine.free_energy(negatives.visible).mean()
+        return value, negatives.visible, self.contrast(data, negatives)
+
 
 class Backend(ABC):
     """Makes layers, machines and learners that share one RNG, and checks the shapes of what it is given.

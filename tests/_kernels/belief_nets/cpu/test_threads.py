@@ -1,5 +1,6 @@
 """The kernels beside threads, forks and other processes."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN, RBM
-from torchstoch.training import fit
+from torchstoch.training import PCD, fit
 
 
 def seeded_chains(rbm):
@@ -36,6 +37,17 @@ def test_results_do_not_depend_on_the_thread_count(set_threads):
     for other in results[1:]:
         torch.testing.assert_close(other[:-1], results[0][:-1], rtol=0, atol=0)
         torch.testing.assert_close(other[-1], results[0][-1], rtol=1e-12, atol=0)
+
+
+def test_threads_that_share_out_the_weights_draw_as_those_that_share_out_the_chains(set_threads):
+    start, data, results = randomised(RBM(700, 420), scale=0.1), torch.rand(200, 700), []
+    for threads in (1, 2, 5, 40):
+        set_threads(threads)
+        trainer = PCD(rbm := copy.deepcopy(start), gibbs_steps=2, chains=70, seed=0)
+        for batch in data.split(100):
+            trainer.step(batch)
+        results.append([*rbm.parameters(), rbm.gibbs(data[:70].round(), 2, generator=torch.Generator().manual_seed(1))])
+    torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no forks")

@@ -50,7 +50,7 @@ class NumbaBackend(Backend):
         return states
 
     def to_tensor(self, states: Words, width: int) -> Tensor:
-        return torch.from_numpy(to_bits(states, width)).to(self.dtype)
+        return torch.from_numpy(to_bits(states, width)).float()
 
     def repeat(self, states: Words, times: int) -> Words:
         return states.repeat(times, 0)

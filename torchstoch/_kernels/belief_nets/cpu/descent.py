@@ -3,11 +3,25 @@
 from typing import NamedTuple
 
 from ...simd.compiler import inline
-from ...simd.lanes import WIDTH, Lanes, absolute, claim, full, inverse_sqrt, largest, load, prefetch, store, where_less
+from ...simd.lanes import (
+    WIDTH,
+    Lanes,
+    absolute,
+    claim,
+    full,
+    inverse_sqrt,
+    largest,
+    load,
+    load_up_to,
+    prefetch,
+    store,
+    store_up_to,
+    where_less,
+)
 from ...simd.team import LEADER, Team, share, teamed
 from ..interface import Step
 from .gradients import STRIP_TILES, Batch, list_rows_by_unit, strip_at
-from .packing import BLOCK, Copies, finish_block, larger_size, load_up_to, new_block, store_up_to, transpose_block
+from .packing import BLOCK, Copies, finish_block, larger_size, new_block, transpose_block
 from .rounded import store_in_panel
 from .sparse import Floats, Panels, empty_lists, sum_rows
 

@@ -7,10 +7,24 @@ from numba import types
 from numba.extending import intrinsic
 
 from ...simd.compiler import allocating, inline
-from ...simd.lanes import INT32, INTEGERS, WIDTH, address, broadcast, claim, from_bits, full, load, prefetch, store
+from ...simd.lanes import (
+    INT32,
+    INTEGERS,
+    WIDTH,
+    address,
+    broadcast,
+    claim,
+    from_bits,
+    full,
+    load,
+    load_up_to,
+    prefetch,
+    store,
+    store_up_to,
+)
 from ...simd.logistic import sigmoid
 from ...simd.team import Team, share, teamed
-from .packing import load_up_to, new_block, store_up_to, transpose_block
+from .packing import new_block, transpose_block
 from .rounded import store_in_panel
 from .sparse import (
     BLOCK_ROWS,
@@ -35,7 +49,7 @@ class Batch(NamedTuple):
 
     Attributes:
         inputs: The rows of data, followed for an RBM by those of its chains.
-        predictions: As panels, the probabilities of the outputs for the rows of data.
+        predictions: As panels, the probabilities of the outputs for the rows of data, with room for all rows.
         errors: As panels, the derivative of the loss by each row's fields, over `scale`.
         scale: The value of 1 in `errors`.
         input_means: The mean of the inputs over the rows of data.
@@ -78,7 +92,7 @@ def _write_errors(batch: Batch, targets: Words, negatives: Floats, data_rows: in
     carry = full(0)
     for row in range(len(batch.inputs)):
         if row >= data_rows:
-            error = load(negatives, (tile, (row - data_rows) * WIDTH)) * chain_weight
+            error = load(negatives, (tile, negatives.shape[1] - (len(batch.inputs) - row) * WIDTH)) * chain_weight
         elif chains:
             probability = load(batch.predictions, (tile, row * WIDTH))
             probability_sum += probability
@@ -94,14 +108,15 @@ def _write_errors(batch: Batch, targets: Words, negatives: Floats, data_rows: in
 
 
 @teamed
-def compare(team: Team, up: Projection, targets: Words, negatives: Floats, is_predicted: bool, batch: Batch) -> None:
+def compare(
+    team: Team, up: Projection, targets: Words, negatives: Floats, data_rows: int, is_predicted: bool, batch: Batch
+) -> None:
     """Fill in all of `batch` but its inputs.
 
     A directed layer's predictions are compared with `targets`, and an RBM's hidden probabilities with `negatives`,
-    which are those of its chains, as panels. The other argument is empty. Unless the batch `is_predicted` already,
-    the probabilities are taken to be sigmoids.
+    which are panels that end in those of its chains. The other argument is empty. Unless the batch `is_predicted`
+    already, the probabilities are taken to be sigmoids.
     """
-    data_rows = len(batch.inputs) - negatives.shape[1] // WIDTH
     input_tiles = batch.inputs.shape[1]
     output_tiles = len(up.panels)
     for part in share(team, team.size):

@@ -41,14 +41,14 @@ class NumbaLayer(Layer):
         inputs = check_states(inputs, self.input_tiles)
         result = np.zeros(len(inputs))
         outputs = check_states(outputs, self.output_tiles, len(inputs))
-        sampling.score(self.projection, inputs, outputs, False, _NO_KEY, result)
+        sampling.score(self.projection, inputs, outputs, NO_PROBABILITIES, False, _NO_KEY, result)
         return torch.from_numpy(result)
 
     def propose(self, inputs: Words) -> tuple[Words, Tensor]:
         inputs = check_states(inputs, self.input_tiles)
         outputs = self.all_off(len(inputs))
         result = np.zeros(len(inputs))
-        sampling.score(self.projection, inputs, outputs, True, self.rng.take(1), result)
+        sampling.score(self.projection, inputs, outputs, NO_PROBABILITIES, True, self.rng.take(1), result)
         return outputs, torch.from_numpy(result)
 
 
@@ -78,12 +78,14 @@ class NumbaMachine(Machine):
         sampling.alternate(self.packed.down, self.packed.up, hidden, visible, probabilities, draws, key)
         return visible
 
-    def free_energy(self, visible: Words) -> Tensor:
+    def free_energy(self, visible: Words, probabilities: Floats = NO_PROBABILITIES) -> Tensor:
+        """Any `probabilities` receive P(h | visible), as panels."""
         visible = check_states(visible, self.up.input_tiles)
+        result = np.zeros(len(visible))
         # log p(no hidden unit is on | v) is minus the sum of the softplus terms.
-        result = self.up.log_prob(visible, self.up.all_off(len(visible)))
-        sampling.subtract_dot(visible, self.packed.down.bias, result.numpy())
-        return result
+        sampling.score(self.packed.up, visible, self.up.all_off(len(visible)), probabilities, False, _NO_KEY, result)
+        sampling.subtract_dot(visible, self.packed.down.bias, result)
+        return torch.from_numpy(result)
 
     def hidden_free_energy(self, hidden: Words) -> Tensor:
         hidden = check_states(hidden, self.down.input_tiles)

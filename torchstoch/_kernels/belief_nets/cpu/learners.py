@@ -40,6 +40,7 @@ class _Learner(Learner):
         self.processes = processes
         self.packed = packed
         self.output_tiles, self.input_tiles = map(tile_count, packed.shape)
+        self.data_rows = 1
         self.batch = self._empty_batch(1, 0)
         self.bound: tuple[Weights, Offsets] | None = None
 
@@ -55,7 +56,7 @@ class _Learner(Learner):
         rounds = self.packed.rounds and rows > _MOST_EXACT_ROWS and self.input_tiles > 1
         return Batch(
             inputs=np.empty((rows, self.input_tiles), np.uint32),
-            predictions=zeros(self.output_tiles, data_rows * WIDTH),
+            predictions=zeros(self.output_tiles, rows * WIDTH),
             errors=zero_panels(self.output_tiles * WIDTH, rows, torch.int16 if rounds else torch.float32),
             scale=1 / ((LARGEST - 1) * min(data_rows, chains or data_rows)) if rounds else 1.0,  # 1 is for the carry.
             input_means=zeros(self.input_tiles * WIDTH),
@@ -64,20 +65,20 @@ class _Learner(Learner):
             output_gradient=zeros(self.output_tiles * WIDTH),
         )
 
-    def _compare(self, inputs: list[Words], targets: Words, negatives: Floats) -> Batch:
+    def _gather(self, *inputs: Words) -> None:
+        """Make the batch hold the rows of data, and any of chains."""
         rows = sum(map(len, inputs))
         data_rows = len(inputs[0])
         # Allocating at each step would cost a tenth of it.
-        if len(self.batch.inputs) != rows or self.batch.predictions.shape[1] != data_rows * WIDTH:
+        if len(self.batch.inputs) != rows or self.data_rows != data_rows:
+            self.data_rows = data_rows
             self.batch = self._empty_batch(data_rows, rows - data_rows)
         np.concatenate(inputs, out=self.batch.inputs, casting="no")
-        self.rng.take(1)  # Runs of format 1 spent a tick here, and so resume with the random numbers that they had.
-        gradients.compare(self.packed.up, targets, negatives, self._predict(), self.batch)
-        return self.batch
 
-    def _predict(self) -> bool:
-        """Write the outputs' probabilities to the batch, unless they are binary, and say whether it did."""
-        return False
+    def _compare(self, targets: Words, negatives: Floats, is_predicted: bool = False) -> Batch:
+        self.rng.take(1)  # Runs of format 1 spent a tick here, and so resume with the random numbers that they had.
+        gradients.compare(self.packed.up, targets, negatives, self.data_rows, is_predicted, self.batch)
+        return self.batch
 
     def _averaged_gradient(self, batch: Batch, weight_decay: float) -> Tensor:
         """Return the gradient of the weights. It and the vectors of `batch` are averaged over the processes."""
@@ -143,12 +144,11 @@ class NumbaLayerLearner(_Learner, LayerLearner):
         self.layer = layer
 
     def contrast(self, inputs: Words, targets: Words) -> Batch:
-        return self._compare([inputs], check_states(targets, self.output_tiles, len(inputs)), NO_PROBABILITIES)
-
-    def _predict(self) -> bool:
+        targets = check_states(targets, self.output_tiles, len(inputs))
+        self._gather(inputs)
         if isinstance(self.layer, CategoricalLayer):
             categorical.predict(self.packed.up, self.layer.columns, self.batch.inputs, self.batch.predictions)
-        return isinstance(self.layer, CategoricalLayer)
+        return self._compare(targets, NO_PROBABILITIES, is_predicted=isinstance(self.layer, CategoricalLayer))
 
 
 class NumbaMachineLearner(_Learner, MachineLearner):
@@ -168,4 +168,14 @@ class NumbaMachineLearner(_Learner, MachineLearner):
     def contrast(self, data: Words, negatives: Negatives) -> Batch:
         if negatives.probabilities.shape != (self.output_tiles, len(negatives.visible) * WIDTH):
             raise ValueError("the negative samples are not from this learner's last sweep")
-        return self._compare([data, negatives.visible], _NO_TARGETS, negatives.probabilities)
+        self._gather(data, negatives.visible)
+        return self._compare(_NO_TARGETS, negatives.probabilities)
+
+    def divergence(self, data: Words, starts: Words, sweeps: int) -> tuple[Tensor, Words, Batch]:
+        """The free energies and the gradient share one upward pass."""
+        ends = self.machine.gibbs(starts, sweeps)
+        self._gather(data, ends)
+        energies = self.machine.free_energy(self.batch.inputs, self.batch.predictions).tolist()
+        value = sum(energies[: len(data)]) / len(data) - sum(energies[len(data) :]) / len(ends)
+        contrast = self._compare(_NO_TARGETS, self.batch.predictions, is_predicted=True)
+        return torch.from_numpy(np.array(value, np.float32)), ends, contrast

@@ -15,7 +15,7 @@ from .sparse import NEVER_ON, Floats, Projection
 
 def as_array(tensor: Tensor) -> Floats:
     """Return `tensor` as a contiguous float32 array, which shares its memory if it is one already."""
-    return tensor.detach().to("cpu", torch.float32).contiguous().numpy()
+    return np.ascontiguousarray(tensor.float().numpy(force=True))
 
 
 class PackedWeights:

@@ -14,16 +14,14 @@ from numba.extending import intrinsic
 
 from ...simd.compiler import inline
 from ...simd.lanes import (
-    FLAGS,
-    FLOATS,
     INT32,
     WIDTH,
     Lanes,
     absolute,
     address,
     full,
-    lanes_type,
     largest,
+    load_up_to,
     shuffle,
     where_less,
 )
@@ -87,54 +85,6 @@ def _copy_block(_: Any, block: Any, target: Any, index: Any) -> Any:
             builder.store(builder.load(builder.gep(read, [INT32(row)]), align=2), builder.gep(write, [INT32(row)]), 2)
 
     return types.none(block, target, index), generate
-
-
-def _emit_whole_or_part(builder: Any, count: Any, whole: Any, part: Any) -> None:
-    """Only AVX-512 masks at no cost, so whole vectors get a branch of their own. `part` is given the mask."""
-    with builder.if_else(builder.icmp_signed(">=", count, count.type(WIDTH)), likely=True) as (if_whole, if_part):
-        with if_whole:
-            whole()
-        with if_part:
-            word = builder.sub(builder.shl(INT32(1), builder.trunc(count, INT32)), INT32(1))
-            part(builder.bitcast(word, FLAGS))
-
-
-def _emit_masked(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.masked.{name}.v{WIDTH}f32.p0")
-    return builder.call(function, arguments)
-
-
-@intrinsic
-def load_up_to(_: Any, array: Any, index: Any, count: Any) -> Any:
-    """Like `load`, but read at most `count` floats and pad them with zeros, for arrays that are not padded."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        source = address(context, builder, signature, values, FLOATS)
-        result = cgutils.alloca_once(builder, FLOATS)
-
-        def part(mask: Any) -> None:
-            builder.store(_emit_masked(builder, "load", FLOATS, source, INT32(4), mask, FLOATS(None)), result)
-
-        _emit_whole_or_part(builder, values[2], lambda: builder.store(builder.load(source, align=4), result), part)
-        return builder.load(result)
-
-    return lanes_type(array, index, types.intp), generate
-
-
-@intrinsic
-def store_up_to(_: Any, array: Any, index: Any, count: Any, x: Any) -> Any:
-    """Write `x` where `load_up_to` would read."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        target = address(context, builder, signature, values, FLOATS)
-
-        def part(mask: Any) -> None:
-            _emit_masked(builder, "store", ir.VoidType(), values[3], target, INT32(4), mask)
-
-        _emit_whole_or_part(builder, values[2], lambda: builder.store(values[3], target, align=4), part)
-
-    return types.none(array, index, types.intp, lanes_type), generate
 
 
 @intrinsic

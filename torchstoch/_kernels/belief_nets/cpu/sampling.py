@@ -1,18 +1,18 @@
-"""Kernels that draw binary units, score them, and anneal them. Each thread takes whole chains."""
+"""Kernels that draw binary units, score them, and anneal them."""
 
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ...simd.blocks import block_bounds
 from ...simd.compiler import allocating, inline, serial
-from ...simd.lanes import WIDTH, Lanes, bits_less, from_bits, full, load, prefetch, store, total, where_less
+from ...simd.lanes import WIDTH, Lanes, bits_less, from_bits, full, load, load_up_to, prefetch, store, total, where_less
 from ...simd.logistic import decay, log, one_over_sigmoid
 from ...simd.philox import Key, uniform
 from ...simd.team import Team, share, teamed
 from . import dense
-from .packing import load_up_to
 from .rounded import is_rounded
 from .sparse import (
     NEVER_ON,
@@ -27,7 +27,9 @@ from .sparse import (
     list_active,
 )
 
-_SCORED_ROWS = 64  # Those that share one reference. The threads do not change it, since it decides the rounding.
+_SCORED_ROWS = 128  # Those that share one reference. The threads do not change it, since it decides the rounding.
+_CACHED_BYTES = 2**19  # Smaller panels stay in each core's own cache, in both directions.
+_PAYING_ROWS = 64  # For fewer, a thread would spend longer on fetching all the panels than on using them.
 _TILES_IN_A_PRODUCT = 64  # So many factors between ½ and 2 cannot leave the range of float32.
 
 NO_PROBABILITIES = np.empty((0, 0), np.float32)
@@ -56,8 +58,24 @@ def draw(team: Team, probabilities: Floats, picks: NDArray[np.int64], states: Wo
             states[row, tile] = word
 
 
-@teamed
 def alternate(
+    forth: Projection, back: Projection, inputs: Words, outputs: Words, probabilities: Floats, draws: int, key: Key
+) -> None:
+    """Draw the outputs from the inputs, the inputs from the outputs, and so on, `draws` times in all.
+
+    Unless `probabilities` is empty it receives, as panels, those of the last draw.
+    """
+    if forth.panels.nbytes < _CACHED_BYTES or len(inputs) >= _PAYING_ROWS * torch.get_num_threads():
+        _alternate(forth, back, inputs, outputs, probabilities, draws, False, key)
+        return
+    for turn in range(draws):
+        projection, source, target = (back, outputs, inputs) if turn % 2 else (forth, inputs, outputs)
+        kept = probabilities if turn == draws - 1 else NO_PROBABILITIES
+        _alternate(projection, projection, source, target, kept, 1, True, Key(key.seed, key.tick + turn))
+
+
+@teamed
+def _alternate(
     team: Team,
     forth: Projection,
     back: Projection,
@@ -65,34 +83,39 @@ def alternate(
     outputs: Words,
     probabilities: Floats,
     draws: int,
+    shares_tiles: bool,
     key: Key,
 ) -> None:
-    """Draw the outputs from the inputs, the inputs from the outputs, and so on, `draws` times in all.
-
-    Unless `probabilities` is empty it receives, as panels, those of the last draw.
-    """
-    blocks = block_count(len(inputs), team.size)
-    for block in share(team, blocks):
-        start, stop = block_bounds(block, blocks, len(inputs))
+    """Each thread takes whole chains, or if it `shares_tiles`, some panels for all of them in a single draw."""
+    parts = min(team.size, len(forth.panels)) if shares_tiles else 1
+    blocks = block_count(len(inputs), team.size // parts)
+    for task in share(team, parts * blocks):
+        start, stop = block_bounds(task % blocks, blocks, len(inputs))
+        most_tiles = max(inputs.shape[1], outputs.shape[1])
         fields = empty_vectors(stop - start)
         table = empty_vectors(dense.TABLE_ROWS)
-        lists = empty_lists(stop - start, max(inputs.shape[1], outputs.shape[1]))
+        lists = empty_lists(stop - start, most_tiles)
+        drawn = np.empty((stop - start, most_tiles), np.uint32)  # Threads that wrote to one row would fight over it.
         for turn in range(draws):
             projection, source, target = (back, outputs, inputs) if turn % 2 else (forth, inputs, outputs)
             keeps = turn == draws - 1 and len(probabilities) > 0
+            first_tile, end_tile = block_bounds(task // blocks, parts, len(projection.panels))
             list_active(source, start, lists)
             has_dense_rows = not is_rounded(forth.panels) and dense.unlist_rows(source, lists)
-            for tile in range(len(projection.panels)):
+            for tile in range(first_tile, end_tile):
                 compute_fields(projection, tile, lists, fields)
                 if has_dense_rows:
                     dense.add_fields(projection.panels, tile, source, start, lists, table, fields)
                 for row in range(stop - start):
                     store(fields, (row,), one_over_sigmoid(load(fields, (row,))))
-                for row in range(start, stop):
-                    noise = uniform(key.seed, key.tick + turn, row, tile)
-                    target[row, tile] = bits_less(noise * load(fields, (row - start,)), 1)
+                for row in range(stop - start):
+                    noise = uniform(key.seed, key.tick + turn, start + row, tile)
+                    drawn[row, tile] = bits_less(noise * load(fields, (row,)), 1)
                 for row in range(start, stop if keeps else start):
                     store(probabilities, (tile, row * WIDTH), 1 / load(fields, (row - start,)))
+            for row in range(stop - start):
+                for tile in range(first_tile, end_tile):
+                    target[start + row, tile] = drawn[row, tile]
 
 
 @serial
@@ -140,16 +163,26 @@ def _list_differences(states: Words, start: int, rows: int) -> Lists:
 
 @teamed
 def score(
-    team: Team, layer: Projection, inputs: Words, outputs: Words, draws: bool, key: Key, result: NDArray[np.float64]
+    team: Team,
+    layer: Projection,
+    inputs: Words,
+    outputs: Words,
+    probabilities: Floats,
+    draws: bool,
+    key: Key,
+    result: NDArray[np.float64],
 ) -> None:
     """Add log p(outputs | inputs) to `result`. If it `draws`, the outputs are drawn first.
+
+    Unless `probabilities` is empty it receives, as panels, those of the outputs.
 
     Importance sampling scores many draws for one example, which differ in few units. So only the differences between
     neighbouring rows and their majority are summed.
     """
-    for block in share(team, -(-len(inputs) // _SCORED_ROWS)):
-        start = block * _SCORED_ROWS
-        rows = min(_SCORED_ROWS, len(inputs) - start)
+    blocks = -(-len(inputs) // _SCORED_ROWS)
+    for block in share(team, blocks):
+        start, stop = block_bounds(block, blocks, len(inputs))
+        rows = stop - start
         lists = _list_differences(inputs, start, rows)
         fields = empty_vectors(len(lists))
         terms = empty_vectors(2 * rows)
@@ -158,6 +191,10 @@ def score(
             for row in range(rows):
                 field = load(fields, (row,)) - load(fields, (rows + row,)) + load(fields, (2 * rows,))
                 smaller = decay(field)
+                if len(probabilities):
+                    store(
+                        probabilities, (tile, (start + row) * WIDTH), where_less(field, 0, smaller, 1) / (1 + smaller)
+                    )
                 if draws:
                     noise = uniform(key.seed, key.tick, start + row, tile)
                     outputs[start + row, tile] = bits_less(noise * (1 + smaller), where_less(field, 0, smaller, 1))

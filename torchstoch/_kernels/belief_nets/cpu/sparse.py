@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic, overload
 from numpy.typing import NDArray
 
@@ -68,9 +69,25 @@ def block_count(rows: int, threads: int) -> int:
     return min(rows, threads * -(-rows // (threads * BLOCK_ROWS)))
 
 
+@intrinsic
+def _from_cache_line(_: Any, vectors: Any) -> Any:
+    """Return all but one of `vectors`, moved up to the start of a cache line. Numba aligns only to half of one."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array = context.make_array(vectors)(context, builder, values[0])
+        whole = array.nitems.type
+        last_byte = builder.add(builder.ptrtoint(array.data, whole), whole(63))
+        array.data = builder.inttoptr(builder.and_(last_byte, whole(-64)), array.data.type)
+        array.shape = builder.insert_value(array.shape, builder.sub(builder.extract_value(array.shape, 0), whole(1)), 0)
+        array.nitems = builder.sub(array.nitems, whole(WIDTH))
+        return impl_ret_borrowed(context, builder, vectors, array._getvalue())
+
+    return vectors(vectors), generate
+
+
 @allocating
 def empty_vectors(count: int) -> Floats:
-    return np.empty((count, WIDTH), np.float32)
+    return _from_cache_line(np.empty((count + 1, WIDTH), np.float32))
 
 
 @allocating
