@@ -203,7 +203,8 @@ class Rows:
         return len(self.table)
 
     def _value_chunks(self) -> tuple[Tensor, ...]:
-        return self.values.split(_CHUNK_ENTRIES if self.sparse else self.chunk_rows)
+        size = _CHUNK_ENTRIES if self.sparse else self.chunk_rows
+        return self.values.split(size) if len(self.values) > size else (self.values,)
 
     @property
     def chunk_rows(self) -> int:

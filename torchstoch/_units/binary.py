@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, logsigmoid
+from torch.nn.functional import embedding, linear, logsigmoid
 
 from .base import Units, Weights, check_reals, softplus
 
@@ -17,7 +17,8 @@ def check_probabilities(values: Tensor, name: str, slack: float = 0.0) -> None:
     """Refuse values outside [0, 1], with the remedy that their range suggests."""
     if values.numel() == 0:
         return
-    low, high = map(float, torch.stack(values.detach().aminmax()).tolist())  # A GPU is waited for once.
+    extremes = values.detach().aminmax()
+    low, high = map(float, extremes if values.is_cpu else torch.stack(extremes).tolist())  # A GPU is waited for once.
     if not (math.isfinite(low) and math.isfinite(high)):
         check_reals(values, name)
     if low < -slack or high > 1 + slack:
@@ -28,9 +29,11 @@ def check_probabilities(values: Tensor, name: str, slack: float = 0.0) -> None:
         raise ValueError(f"{name} must lie in [0, 1] for binary units, but runs from {low:.7g} to {high:.7g}; {remedy}")
 
 
-def _rough_softplus(fields: Tensor) -> Tensor:
-    """This is six times as fast as `softplus` on a CPU, but its error is absolute: tiny results round to 0."""
-    return fields.clamp(min=0) - fields.abs().sigmoid().log()
+def _softplus_sums(fields: Tensor) -> Tensor:
+    """Sum `softplus` over the last dimension, and spoil `fields`. This allocates little, but tiny terms round to 0."""
+    signed = fields.sum(-1)
+    sizes = fields.abs_()
+    return (signed + sizes.sum(-1)) / 2 - sizes.sigmoid_().log_().sum(-1)
 
 
 class BinaryUnits(Units):
@@ -94,8 +97,8 @@ class BinaryUnits(Units):
 
         fields = linear(activities, rbm.weight, rbm.bias)[:, None]
         signs = 1 - 2 * activities.gather(1, picks)
-        flipped = fields.addcmul(signs[..., None], rbm.weight.T.contiguous()[picks])
-        gains = signs * rbm.input_bias[picks] + (_rough_softplus(flipped) - _rough_softplus(fields)).sum(-1)
+        flipped = embedding(picks, rbm.weight.T.contiguous()).mul_(signs[..., None]).add_(fields)
+        gains = signs * rbm.input_bias[picks] + _softplus_sums(flipped) - _softplus_sums(fields.clone())
 
         # Every unit is scored to second order in the weights, so the picks need only estimate that score's error.
         on_hidden = fields[:, 0].sigmoid()

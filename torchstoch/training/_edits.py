@@ -24,7 +24,7 @@ class EditWatch:
         self.remember()
 
     def _look(self) -> list[bytes]:
-        return [tensor.detach().numpy().take(picks).tobytes() for tensor, picks in self.picks.items()]
+        return [tensor.numpy(force=True).take(picks).tobytes() for tensor, picks in self.picks.items()]
 
     def remember(self) -> None:
         """Take the tensors as they are now to be known."""

@@ -255,7 +255,7 @@ class Stage(ABC):
     def complete(self) -> None:
         """Make the rest of the model agree with the trained parameters, and record that they have been trained."""
         self.model._mark_trained(self.name)
-        if self.is_top and self.clustering is not None:
+        if self.is_top and self.clustering is not None and self.stack.top._summary is not self.clustering.summary:
             self.stack.top._summary = self.clustering.summary
 
 
