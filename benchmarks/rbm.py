@@ -10,8 +10,14 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from time import perf_counter
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -23,10 +29,12 @@ from torch import Tensor
 from torchstoch_recipes.mnist_dbn import OPTIMIZERS
 
 from torchstoch import datasets
+from torchstoch._kernels.belief_nets.cpu import descent, gradients, sampling
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import RBM, ContrastiveDivergence
 from torchstoch.optim import DecayingSGD, PolyakAveraging
 from torchstoch.training import PCD, fit
+from torchstoch.training._trainer import Trainer
 
 LONG_RUN = {"epochs": 400, "lr": 0.006, "weight_decay": 3e-5}
 PEER_BUDGET = 10  # In E.
@@ -118,6 +126,41 @@ def density_rows() -> Iterator[list[str]]:
         yield [f"{density:.0%}", *(f"{time / 200 * 1e6:.0f}" for time in median_seconds(sweeps, rounds=3).values())]
 
 
+def gaussian_rows(images: Tensor) -> Iterator[list[str]]:
+    def epoch(backend: str) -> None:
+        rbm = RBM(784, HIDDEN, visible="gaussian")
+        fit(rbm, images, epochs=1, gibbs_steps=1, batch_size=BATCH, progress=False, backend=backend)
+
+    times = median_seconds({backend: partial(epoch, backend) for backend in ("numba", "torch")}, rounds=3)
+    for backend, time in times.items():
+        yield [backend, f"{time:.2f}", f"{times['torch'] / time:.1f}x"]
+
+
+def profile_rows(images: Tensor) -> Iterator[list[str]]:
+    """Where a step of `fit` spends its time. Outside the kernels, the interpreter runs alone."""
+    kernels = {"draw": sampling, "alternate": sampling, "compare": gradients, "descend": descent}
+    spent: Counter[str] = Counter()
+
+    def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            start = perf_counter()
+            result = function(*arguments)
+            spent[name] += perf_counter() - start
+            return result
+
+        return call
+
+    with ExitStack() as stack:
+        for name, owner in (kernels | {"run_block": Trainer}).items():
+            stack.enter_context(patch.object(owner, name, timed(name, getattr(owner, name))))
+        for settings in ({"epochs": 3, "gibbs_steps": 1, "batch_size": BATCH}, {"epochs": 5}):
+            spent.clear()
+            whole = seconds(partial(fit, RBM(784, HIDDEN), images, progress=False, **settings))
+            in_steps = spent.pop("run_block")
+            parts = [*(spent[name] for name in kernels), in_steps - spent.total(), whole - in_steps]
+            yield [str(settings), f"{whole:.2f}", *(f"{part / whole:.0%}" for part in parts)]
+
+
 def scores(rbm: RBM, test: Tensor, steps: int = 10_000) -> list[str]:
     estimates = [log_likelihood(rbm, test, method=m, steps=steps, seed=0, progress=False) for m in ("ais", "reverse")]
     return [f"{estimate.value:.2f} ± {estimate.stderr:.2f}" for estimate in estimates]
@@ -178,13 +221,12 @@ def recipe_rows(images: Tensor, test: Tensor, unit: float) -> Iterator[list[str]
 
 def main() -> None:
     packages = ["torch", "numba", "scikit-learn", "learnergy", "rbms"]
-    parts = chosen_parts(
-        __doc__, ["epoch", "loops", "optimizers", "density", "defaults", "long", "peers", "recipe"], packages
-    )
+    without_unit = ["loops", "optimizers", "density", "gaussian", "profile"]
+    parts = chosen_parts(__doc__, ["epoch", *without_unit, "defaults", "long", "peers", "recipe"], packages)
     warnings.simplefilter("always", UserWarning)
     os.environ["TQDM_DISABLE"] = "1"
     images, test = datasets.mnist(train=True)[0], datasets.binarize(datasets.mnist(train=False)[0], seed=0)
-    needs_unit = set(parts) - {"loops", "optimizers", "density"}
+    needs_unit = set(parts) - set(without_unit)
     unit = measure_epochs(datasets.binarize(images, seed=0), "epoch" in parts) if needs_unit else math.nan
 
     def likelihood_rows() -> Iterator[list[str]]:
@@ -202,6 +244,11 @@ def main() -> None:
         print_table("784 x 200 by each optimizer", ["Optimizer", "AIS", "Reverse AIS"], optimizer_rows(images, test))
     if "density" in parts:
         print_table("Microseconds for a sweep of 100 chains", ["Units on", "numba", "torch"], density_rows())
+    if "gaussian" in parts:
+        print_table("One epoch with Gaussian units", ["Back end", "Seconds", "Speed"], gaussian_rows(images))
+    if "profile" in parts:
+        header = ["Settings", "Seconds", "Data's bits", "Sweeps", "Errors", "Update", "Between kernels", "Not steps"]
+        print_table("Where the time of `fit` goes", header, profile_rows(images))
     if {"defaults", "long", "peers"} & set(parts):
         print_table("Test log-likelihood", ["Training", "Time in E", "AIS", "Reverse AIS"], likelihood_rows())
     if "recipe" in parts:
