@@ -1,5 +1,7 @@
 """A Gaussian RBM is a mixture of normals, one for each hidden state, which gives every answer in closed form."""
 
+import copy
+
 import enumeration
 import numpy as np
 import pytest
@@ -83,8 +85,26 @@ def test_a_mean_and_a_sample_are_separate_calls():
     assert stats.kstest(array(noise).ravel(), "norm").pvalue > LEAST_P_VALUE
     with pytest.raises(ValueError, match="use visible_mean"):
         rbm.visible_probabilities(hidden)
-    with pytest.raises(ValueError, match="needs binary units"):
-        rbm.gibbs(noise, backend="numba")
+
+
+@pytest.mark.parametrize("sizes", [[3, 4], [70, 33], [40, 9, 5]])
+def test_compiled_training_takes_the_steps_of_plain_pytorch(sizes):
+    data = torch.randn(60, 3) @ torch.randn(3, sizes[0]) * 50 + 7
+    start = RBM(*sizes, visible="gaussian") if len(sizes) == 2 else DBN(sizes, visible="gaussian")
+    for name, parameter in start.named_parameters():
+        if name.endswith("weight"):  # Large enough for a stir to depend on the other units.
+            torch.nn.init.normal_(parameter, std=0.3)
+    compiled, plain = copy.deepcopy(start), copy.deepcopy(start)
+    for model, backend in ((compiled, "numba"), (plain, "torch")):
+        fit(model, data, epochs=2, batch_size=20, gibbs_steps=2, seed=0, progress=False, backend=backend)
+    # A fused up-down step moves the generative weights before it draws from them, which the recognition weights see.
+    for name, value in compiled.state_dict().items():
+        if not name.startswith("recognition"):
+            torch.testing.assert_close(value, plain.state_dict()[name], rtol=1e-4, atol=1e-5)
+
+
+def test_only_large_models_wait_for_the_compiler():
+    assert [RBM(size, size, visible="gaussian")._backend("auto").is_fused for size in (20, 200)] == [False, True]
 
 
 def test_the_learners_gradient_for_the_sd_is_autograds():

@@ -97,9 +97,7 @@ class GaussianUnits(Units):
         couplings = torch.mm(weight, weight.T, out=weight.new_empty(len(weight), len(weight)))
         couplings.diagonal().zero_()
         own_terms = rbm.bias + (weight * (rbm.input_bias + weight / 2)).sum(1)
-        shape = (_FLIPS, len(hidden), 1)
-        picks = torch.randint(len(weight), shape, generator=generator, device=weight.device)
-        noise = weight.new_empty(shape).uniform_(generator=generator).logit_()
+        picks, noise = draw_flips(hidden, generator)
         picked_terms = own_terms.expand(_FLIPS, *hidden.shape).gather(2, picks)
         for units, margins in zip(picks, picked_terms + noise, strict=True):
             pulls = couplings[units[:, 0]].mul_(hidden).sum(1, keepdim=True)
@@ -124,6 +122,13 @@ class GaussianUnits(Units):
 
     def input_layers(self) -> list[nn.Module]:
         return [_Standardise(self.center.clone(), self.sd.detach())]
+
+
+def draw_flips(hidden: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    """Return the hidden units that `stir` redraws, and logistic noise for them, both of shape (flips, rows, 1)."""
+    shape = (_FLIPS, len(hidden), 1)
+    picks = torch.randint(hidden.shape[1], shape, generator=generator, device=hidden.device)
+    return picks, hidden.new_empty(shape).uniform_(generator=generator).logit_()
 
 
 def _mean_and_sd(data: Summary) -> tuple[Tensor, Tensor]:

@@ -255,8 +255,9 @@ class RBM(BeliefNet):
             steps: Each sweep draws the hidden units and then the visible ones.
             mask: True for the units that stay as they start, for each row or one for all.
             generator: A private RNG; by default PyTorch's global one.
-            backend: "auto" is "numba" for a float32 model on a CPU with no Gaussian units. On CUDA it is the fastest
-                of "graphs" and "triton" that has passed `torchstoch check-gpu`. Otherwise it is "torch".
+            backend: "auto" is "numba" for a float32 model on a CPU, unless its units are Gaussian and it is small, or
+                they mix Gaussian with other kinds. On CUDA it is the fastest of "graphs" and "triton" that has passed
+                `torchstoch check-gpu`. Otherwise it is "torch".
         """
         steps = check_count("steps", steps, 0)
         visible = self._as_visible(visible)

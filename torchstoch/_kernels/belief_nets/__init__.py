@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._checks import check_choice
 from ..._processes import is_shared
 from ..._units import BINARY, Units
+from ..._units.gaussian import GaussianUnits
 from ..._warn import warn
 from . import cpu, cuda, verdicts
 from .graphs.backend import GraphBackend
@@ -16,6 +17,7 @@ from .interface import Backend
 from .plain.backend import PlainBackend
 
 _KINDS = {"numba": cpu.KINDS, "triton": cuda.KINDS}  # The others take every kind.
+_LEAST_REAL_WEIGHTS = 2**15  # Smaller models with Gaussian units would gain too little to wait for the compiler.
 
 
 def select_backend(
@@ -31,6 +33,11 @@ def select_backend(
     suits_numba = like.device.type == "cpu" and dtype == torch.float32
     if name in ("graphs", "triton") and like.is_cuda:
         _warn_if_failed(name, like.device)
+    is_worth_compiling = name == "numba" or (name == "auto" and like.numel() >= _LEAST_REAL_WEIGHTS)
+    if type(visible) is GaussianUnits and suits_numba and is_worth_compiling:
+        from .real.backend import RealBackend
+
+        return RealBackend(like.device, dtype, generator)
     if name == "auto" and like.is_cuda and not infers:
         name = _fastest_proven(like.device, dtype, visible)
     elif name == "auto":

@@ -11,7 +11,7 @@ from ..interface import Gradient, Offsets, Step, UnitParameter
 from ..plain.learners import PlainLayerLearner, PlainMachineLearner
 
 
-class _DeviceStep(NamedTuple):
+class DeviceStep(NamedTuple):
     """A `Step` whose numbers are tensors."""
 
     lr: Tensor
@@ -21,7 +21,7 @@ class _DeviceStep(NamedTuple):
     eps: Tensor
 
     @classmethod
-    def of(cls, step: Step | Tensor, like: Tensor) -> "_DeviceStep":
+    def of(cls, step: Step | Tensor, like: Tensor) -> "DeviceStep":
         if isinstance(step, Step):
             step = send(torch.tensor(step, dtype=like.dtype, device="cpu"), like.device)
         return cls(*step)
@@ -32,29 +32,40 @@ class _DeviceStep(NamedTuple):
         return gradient.div_(square.sqrt()).mul_(self.lr)
 
 
-def _descend(weights: Weights, gradient: Gradient, squares: Weights, offsets: Offsets, step: _DeviceStep) -> None:
-    for offset, mean in zip(offsets, gradient.means, strict=True):
-        offset.lerp_(mean, step.offset_weight)
-    slopes = gradient.weights
+def _descend_weight(weights: Weights, slopes: Weights, squares: Weights, offsets: Offsets, step: DeviceStep) -> Tensor:
+    """Step the weight along its centered gradient, and return how far it fell."""
     centered = slopes.weight.addcmul_(weights.weight, step.weight_decay).addr_(slopes.bias, offsets.inputs, alpha=-1)
     if slopes.input_bias is not None:
         centered.addr_(offsets.outputs, slopes.input_bias, alpha=-1)
     fall = step.fall(centered, squares.weight)
     weights.weight.sub_(fall)
-    weights.bias.sub_(step.fall(slopes.bias, squares.bias)).addmv_(fall, offsets.inputs)
-    if weights.input_bias is not None:
-        assert slopes.input_bias is not None
-        assert squares.input_bias is not None
-        weights.input_bias.sub_(step.fall(slopes.input_bias, squares.input_bias)).addmv_(fall.T, offsets.outputs)
+    return fall
 
 
-class GraphLayerLearner(PlainLayerLearner):
+class _Descent:
+    weights: Weights
+    descend_weight = staticmethod(_descend_weight)
+
+    def _descend(self, gradient: Gradient, squares: Weights, offsets: Offsets, step: DeviceStep) -> None:
+        for offset, mean in zip(offsets, gradient.means, strict=True):
+            offset.lerp_(mean, step.offset_weight)
+        weights = self.weights
+        slopes = gradient.weights
+        fall = self.descend_weight(weights, slopes, squares, offsets, step)
+        weights.bias.sub_(step.fall(slopes.bias, squares.bias)).addmv_(fall, offsets.inputs)
+        if weights.input_bias is not None:
+            assert slopes.input_bias is not None
+            assert squares.input_bias is not None
+            weights.input_bias.sub_(step.fall(slopes.input_bias, squares.input_bias)).addmv_(fall.T, offsets.outputs)
+
+
+class GraphLayerLearner(_Descent, PlainLayerLearner):
     @torch.no_grad()
     def descend(self, contrast: Any, squares: Weights, offsets: Offsets, step: Step | Tensor) -> None:
-        _descend(self.weights, self.gradient(contrast), squares, offsets, _DeviceStep.of(step, self.weights.weight))
+        self._descend(self.gradient(contrast), squares, offsets, DeviceStep.of(step, self.weights.weight))
 
 
-class GraphMachineLearner(PlainMachineLearner):
+class GraphMachineLearner(_Descent, PlainMachineLearner):
     _unit_parameters: tuple[tuple[str, UnitParameter], ...] = ()
 
     def follow_units(self, parameters: dict[str, UnitParameter]) -> None:
@@ -62,9 +73,9 @@ class GraphMachineLearner(PlainMachineLearner):
 
     @torch.no_grad()
     def descend(self, contrast: Any, squares: Weights, offsets: Offsets, step: Step | Tensor) -> None:
-        numbers = _DeviceStep.of(step, self.weights.weight)
+        numbers = DeviceStep.of(step, self.weights.weight)
         gradient = self.gradient(contrast)
-        _descend(self.weights, gradient, squares, offsets, numbers)
+        self._descend(gradient, squares, offsets, numbers)
         for name, (value, square, lower_limit) in self._unit_parameters:
             value.sub_(numbers.fall(gradient.units[name], square))
             if lower_limit is not None:

@@ -68,11 +68,16 @@ class PlainMachineLearner(MachineLearner):
             self.weights = weights
         self.machine = self.read_machine(self.weights)
 
+    def _stirred_fields(self, hidden: Tensor) -> Tensor:
+        """Return the visible fields after `Units.stir`."""
+        machine = self.machine
+        return machine.down.fields(machine.units.stir(hidden, machine.weights, machine.rng.generator))
+
     def advance(self, hidden: Tensor, sweeps: int) -> Negatives:
         machine = self.machine
         generator = machine.rng.generator
         for _ in range(sweeps):
-            visible = machine.down.sample(machine.units.stir(hidden, machine.weights, generator))
+            visible = machine.units.draw(self._stirred_fields(hidden), generator)
             probabilities = machine.up.expected(visible)
             hidden = BINARY.realize(probabilities, generator)
         return Negatives(visible, hidden, probabilities)
