@@ -17,7 +17,6 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, LRScheduler
-from tqdm.auto import tqdm
 
 from torchstoch import cli, plots
 from torchstoch.optim import PostHocAveraging
@@ -92,7 +91,7 @@ def loss_of(model: nn.Module, windows: Tensor) -> Tensor:
 def train(model: nn.Module, text: Text, schedulers: list[LRScheduler], stops: list[int]) -> Iterator[int]:
     """Train up to the last of `stops`, and pause at each."""
     optimizer = schedulers[0].optimizer
-    for step in tqdm(range(1, stops[-1] + 1), "steps", leave=False):
+    for step in cli.progress(range(1, stops[-1] + 1), "steps"):
         optimizer.zero_grad()
         loss_of(model, text.training[torch.randint(len(text.training), (BATCH_SIZE,))]).backward()
         optimizer.step()

@@ -23,6 +23,7 @@ SMALL = {
 }
 LARGE = {
     "allreduce": "--rows 100",
+    "anytime": "--steps 80",
     "clusters": "--hidden 4 --epochs 1 --samples 10",
     "mnist-classifier": "--hidden 8 --epochs 1 --fine-epochs 1 --classifier-only",
     "mnist-dbn": "--hidden 8 4 --epochs 1",
