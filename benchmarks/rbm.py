@@ -99,7 +99,7 @@ def loop_rows(bits: Tensor) -> Iterator[list[str]]:
             "A loop over `PCD`": lambda: pcd_epoch(bits),
             "`ContrastiveDivergence` with `PolyakAveraging(DecayingSGD)`": lambda: loss_epoch(bits),
         }
-        times = median_seconds(contenders, rounds=5)
+        times = median_seconds(contenders, rounds=9)
     for name, time in times.items():
         yield [name, f"{time:.2f}", f"{times['scikit-learn'] / time:.1f}x"]
 
