@@ -9,7 +9,7 @@ import pytest
 import torch
 from enumeration import MOST_STANDARD_ERRORS, randomised
 
-from torchstoch.nn import DBN, RBM, SigmoidBeliefNet
+from torchstoch.nn import DBN, RBM, ContrastiveDivergence, SigmoidBeliefNet
 from torchstoch.optim import SGLD, AutoSGD, CenteredAdam, DecayingSGD, PolyakAveraging
 from torchstoch.training import PCD, _checkpoint, fit
 from torchstoch.training._trainer import Trainer
@@ -92,6 +92,21 @@ def test_the_fused_step_equals_its_three_parts():
         parts.backward(parts.sample(batch))
         parts.update()
     torch.testing.assert_close(fused.state_dict(), split.state_dict())
+
+
+@pytest.mark.parametrize("value", [-0.01, 1.01, float("nan"), float("inf")])
+def test_a_later_batch_is_checked_and_read_like_the_first(value):
+    models = [copy.deepcopy(start := RBM(40, 4)), start]
+    trainers, loss, grey = [PCD(each, seed=0) for each in models], ContrastiveDivergence(RBM(40, 4)), torch.rand(9, 40)
+    spoilt = grey.clone()
+    spoilt[-1, -1] = value
+    for _ in range(3):
+        trainers[0].step(grey)
+        trainers[1].step(grey.numpy())
+        for call in (trainers[0].step, loss):
+            with pytest.raises(ValueError, match=r"batch (must lie in|contains NaN)"):
+                call(spoilt)
+    assert_identical(*models)
 
 
 def test_a_users_centered_adam_is_fused_and_seen_by_its_scheduler(monkeypatch):

@@ -115,17 +115,21 @@ class ContrastiveDivergence(nn.Module):
     def forward(self, batch: Tensor) -> Tensor:
         """Advance the chains, and return the loss of `batch`, of shape (..., n_visible), as a scalar."""
         rbm = self.rbm
-        batch = rbm._as_visible(batch, "batch", may_stall=self._is_first_batch).reshape(-1, rbm.n_visible)
-        self._is_first_batch = False
-        if len(batch) == 0:
-            raise ValueError("batch has no rows")
         rbm._recompute_weights()
         weights = rbm._stack().top_weights
         if self._suits_kernels(weights):
             backend = rbm._backend(self.backend, self.generator)
             if backend.is_fused and next(rbm._units.parameters(), None) is None:
                 return self._compiled_loss(backend, weights, batch)
-        return self._plain_loss(batch)
+        return self._plain_loss(self._checked(batch))
+
+    def _checked(self, batch: Tensor) -> Tensor:
+        rbm = self.rbm
+        batch = rbm._as_visible(batch, "batch", may_stall=self._is_first_batch).reshape(-1, rbm.n_visible)
+        self._is_first_batch = False
+        if len(batch) == 0:
+            raise ValueError("batch has no rows")
+        return batch
 
     def _suits_kernels(self, weights: Weights) -> bool:
         """Autograd must see the whole loss if it is traced, or if a subclass has its own law or its own chains."""
@@ -163,7 +167,10 @@ class ContrastiveDivergence(nn.Module):
         units = rbm._units
         backend, learner = self._learner(new_backend, weights)
         backend.reseed_from(self.generator)
-        data = backend.states_of(units.encode(batch), units)
+        data = backend.read_if_sound(batch, rbm.n_visible, units)
+        if data is None:
+            batch = self._checked(batch)
+            data = backend.states_of(units.encode(batch), units)
         if self.chain_states is None:
             starts = backend.take(data, self._first_rows(len(data)))
         else:

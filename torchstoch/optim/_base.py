@@ -52,6 +52,14 @@ class BaseOptimizer(Optimizer):
 
         return step
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, as any PyTorch optimizer does."""
+        if not set_to_none or is_watched(self):
+            super().zero_grad(set_to_none)
+            return
+        for parameter in self._parameters():
+            parameter.grad = None
+
     def _note_capture(self) -> None:
         """Refuse, or warn of, a step whose replays would differ from plain steps."""
         if not self.capturable:

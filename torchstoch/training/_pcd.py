@@ -1,9 +1,11 @@
 """Persistent contrastive divergence, one step at a time."""
 
+import copy
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch.optim import Optimizer
 
 from .._checks import check_choice, check_count, check_number
 from .._data.rows import Rows
-from .._kernels.belief_nets.interface import States
+from .._kernels.belief_nets.interface import Backend, States
 from .._processes import ProcessGroup
 from .._seeds import derive_seed, resolve_seed
 from .._warn import warn
@@ -135,7 +137,7 @@ class PCD:
             self._trainer.use_optimizer(optimizer)
         self._trainer.clear_gradient()
         self._edits = EditWatch(self._trainer.parameters)
-        self._latest_rows: Rows | None = None
+        self._latest_rows: Callable[[], Rows] | None = None
         self._allow_optimizer_step: Callable[[], Any] | None = None
         self._has_seen_data = False
         self._has_chains = False
@@ -293,21 +295,32 @@ class PCD:
 
     def _read(self, batch: Any, labels: Any, mask: Any) -> tuple[States, Tensor | None]:
         self._check_ready()
-        rows = training_rows(self._model, batch, labels, mask, "batch")
+        model = self._model
+        states = None
+        if self._has_chains and labels is None and mask is None and not model.classes:
+            self._reseed(self._draws)
+            states = self._backend.read_if_sound(batch, model.n_visible, model._units)
+        if states is not None:
+            self._begin_draw(partial(_rows_of, self._backend, states, model.n_visible))
+            return states, None
+        rows = training_rows(model, batch, labels, mask, "batch")
         if not self._has_seen_data:
             self._warn_of_scales(rows)
             self._start(rows)
         if not self._has_chains:
             self._start_chains(rows)
+        self._reseed(self._draws)
+        self._begin_draw(partial(copy.copy, rows))
+        picks = torch.arange(len(rows), device=rows.table.device)
+        return self._stage.read(rows, picks), self._stage.labels(rows, picks)
+
+    def _begin_draw(self, read_rows: Callable[[], Rows]) -> None:
         self._trainer.catch_up()
         if self._edits.has_changed():
             self._stage.refresh()
             self._edits.remember()
-        self._latest_rows = rows
-        self._reseed(self._draws)
+        self._latest_rows = read_rows
         self._draws += 1
-        picks = torch.arange(len(rows), device=rows.table.device)
-        return self._stage.read(rows, picks), self._stage.labels(rows, picks)
 
     def _warn_of_scales(self, rows: Rows) -> None:
         model = self._model
@@ -357,12 +370,16 @@ class PCD:
     def _check_sound(self) -> None:
         if self._latest_rows is None:
             return
-        score = Probe.draw(self._stage, self._latest_rows, self._seed).scores(self._stage).rbm
+        score = Probe.draw(self._stage, self._latest_rows(), self._seed).scores(self._stage).rbm
         if not is_sound(self._stage, score):
             raise FloatingPointError(
                 f"training diverged by step {self.steps_taken}, at a pseudo-likelihood of {score:.3g}; "
                 "start again with a lower learning rate"
             )
+
+
+def _rows_of(backend: Backend, states: States, width: int) -> Rows:
+    return Rows(backend.to_tensor(states, width), width)
 
 
 def _refuse_step(*_: Any) -> None:

@@ -324,11 +324,10 @@ class LayerStage(Stage):
     def comparisons(self, data: States, sweeps: int, labels: Tensor | None = None) -> Iterator[Comparison]:
         yield Comparison(0, self.lift(data, labels), self._advance(sweeps))
 
-    @torch.no_grad()
     def complete(self) -> None:
         super().complete()
         if self.pair is not None:
-            self.pair.generative.weight.copy_(self.pair.recognition.weight.T)
+            self.pair.generative.weight.detach().copy_(self.pair.recognition.weight.detach().T)
 
 
 class JointStage(Stage):

@@ -272,6 +272,10 @@ class Backend(ABC):
             return self.draw(table, rows)
         return self.states_of(units.encode(table[send(rows, table.device)]), units)
 
+    def read_if_sound(self, batch: Any, width: int, units: Units) -> States | None:
+        """Return states of a user's unchecked `batch`, if one pass can vouch for it and draw them, or else None."""
+        return None
+
     @abstractmethod
     def to_tensor(self, states: States, width: int) -> Tensor:
         """Return the activities, of shape (rows, width)."""

@@ -1,7 +1,10 @@
 """The Numba back end, whose states are rows of bits."""
 
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...._seeds import derive_seed
@@ -17,7 +20,7 @@ from .layers import NumbaLayer, NumbaMachine
 from .layout import tile_count, to_bits
 from .learners import NumbaLayerLearner, NumbaMachineLearner
 from .packed import PackedWeights, as_array
-from .sparse import Words
+from .sparse import Floats, Words
 
 
 class NumbaBackend(Backend):
@@ -45,9 +48,20 @@ class NumbaBackend(Backend):
         picks = np.arange(len(table)) if rows is None else np.ascontiguousarray(rows.numpy(), np.int64)
         if rows is not None and picks.view(np.uint64).max(initial=0) >= len(table):  # A negative one is huge.
             raise IndexError(f"rows must lie between 0 and {len(table) - 1}")
+        return self._draw(table, picks)[0]
+
+    def _draw(self, table: Floats, picks: NDArray[np.int64]) -> tuple[Words, Words]:
         states = np.empty((len(picks), tile_count(table.shape[1])), np.uint32)
-        sampling.draw(table, picks, states, self.rng.take(1))
-        return states
+        faults = np.empty(len(picks), np.uint32)
+        sampling.draw(table, picks, states, faults, self.rng.take(1))
+        return states, faults
+
+    def read_if_sound(self, batch: Any, width: int, units: Units) -> Words | None:
+        is_plain = type(batch) is Tensor and batch.is_cpu and batch.layout == torch.strided and not batch.is_nested
+        if not (is_plain and _is_binary(units) and batch.dtype == self.dtype and batch.shape[1:] == (width,)):
+            return None
+        states, faults = self._draw(as_array(batch), np.arange(len(batch)))
+        return states if len(states) and not np.count_nonzero(faults) else None
 
     def to_tensor(self, states: Words, width: int) -> Tensor:
         return torch.from_numpy(to_bits(states, width)).float()

@@ -28,6 +28,8 @@ from .sparse import (
 )
 
 _SCORED_ROWS = 128  # Those that share one reference. The threads do not change it, since it decides the rounding.
+_TINY = 2.0**-126
+_ABOVE_ONE = 1 + 2.0**-23
 _CACHED_BYTES = 2**19  # Smaller panels stay in each core's own cache, in both directions.
 _PAYING_ROWS = 64  # For fewer, a thread would spend longer on fetching all the panels than on using them.
 _TILES_IN_A_PRODUCT = 64  # So many factors between ½ and 2 cannot leave the range of float32.
@@ -44,18 +46,21 @@ class Path(NamedTuple):
 
 
 @teamed
-def draw(team: Team, probabilities: Floats, picks: NDArray[np.int64], states: Words, key: Key) -> None:
-    """Turn each unit of the rows `picks` on with its probability."""
+def draw(team: Team, probabilities: Floats, picks: NDArray[np.int64], states: Words, faults: Words, key: Key) -> None:
+    """Turn each unit of the rows `picks` on with its probability. A row's `faults` is 0 if they all lie in [0, 1]."""
     units = probabilities.shape[1]
     for row in share(team, len(picks)):
         next_pick = picks[min(row + 2, len(picks) - 1)]
+        fault = np.uint32(0)
         for tile in range(states.shape[1]):
             prefetch(probabilities, (next_pick, tile * WIDTH))
             probability = load_up_to(probabilities, (picks[row], tile * WIDTH), units - tile * WIDTH)
             word = bits_less(0, probability)
+            fault |= ~(bits_less(-_TINY, probability) & bits_less(probability, _ABOVE_ONE))
             if word & bits_less(probability, 1):  # Zeros and ones need no random numbers.
                 word = bits_less(uniform(key.seed, key.tick, row, tile), probability)
             states[row, tile] = word
+        faults[row] = fault
 
 
 def alternate(
