@@ -37,6 +37,7 @@ from torchstoch.training import PCD, fit
 from torchstoch.training._trainer import Trainer
 
 LONG_RUN = {"epochs": 400, "lr": 0.006, "weight_decay": 3e-5}
+SHORT_RUN = {"epochs": 12, "lr": 0.03}
 PEER_BUDGET = 10  # In E.
 PEER_SETTINGS = {
     ScikitLearn: [{"lr": 0.01}, {"lr": 0.03}, {"lr": 0.1}],
@@ -222,7 +223,7 @@ def recipe_rows(images: Tensor, test: Tensor, unit: float) -> Iterator[list[str]
 def main() -> None:
     packages = ["torch", "numba", "scikit-learn", "learnergy", "rbms"]
     without_unit = ["loops", "optimizers", "density", "gaussian", "profile"]
-    parts = chosen_parts(__doc__, ["epoch", *without_unit, "defaults", "long", "peers", "recipe"], packages)
+    parts = chosen_parts(__doc__, ["epoch", *without_unit, "defaults", "short", "long", "peers", "recipe"], packages)
     warnings.simplefilter("always", UserWarning)
     os.environ["TQDM_DISABLE"] = "1"
     images, test = datasets.mnist(train=True)[0], datasets.binarize(datasets.mnist(train=False)[0], seed=0)
@@ -232,6 +233,8 @@ def main() -> None:
     def likelihood_rows() -> Iterator[list[str]]:
         if "defaults" in parts:
             yield from (our_row(images, test, unit, seed, 10_000) for seed in range(3))
+        if "short" in parts:
+            yield our_row(images, test, unit, 0, 10_000, **SHORT_RUN)
         if "long" in parts:
             yield our_row(images, test, unit, 0, 50_000, **LONG_RUN)
         if "peers" in parts:
@@ -249,7 +252,7 @@ def main() -> None:
     if "profile" in parts:
         header = ["Settings", "Seconds", "Data's bits", "Sweeps", "Errors", "Update", "Between kernels", "Not steps"]
         print_table("Where the time of `fit` goes", header, profile_rows(images))
-    if {"defaults", "long", "peers"} & set(parts):
+    if {"defaults", "short", "long", "peers"} & set(parts):
         print_table("Test log-likelihood", ["Training", "Time in E", "AIS", "Reverse AIS"], likelihood_rows())
     if "recipe" in parts:
         header = ["Run", "Seconds", "In E", "Training seconds", "Peak GB", "Pre-trained", "Joint", "Joint, bound"]
