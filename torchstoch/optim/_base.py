@@ -54,7 +54,7 @@ class BaseOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, as any PyTorch optimizer does."""
-        if not set_to_none or is_watched(self):
+        if torch.compiler.is_compiling() or not set_to_none or is_watched(self):
             super().zero_grad(set_to_none)
             return
         for parameter in self._parameters():
