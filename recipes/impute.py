@@ -4,27 +4,10 @@ A gap gets its likeliest category or its expected value, given the rest of its r
 draw, which keeps the spread of the data, as multiple imputation needs. All other cells stay as they are.
 """
 
-import argparse
-from typing import Any
-
 import pandas
-from torch import Tensor
 
 import torchstoch
 from torchstoch import alignments, cli, tables
-
-PIECE_CELLS = 10**6
-
-
-def fill(model: Any, values: Tensor, known: Tensor | None, arguments: argparse.Namespace) -> Tensor:
-    values = values.nan_to_num()
-    if known is None:
-        return values
-    incomplete = (~known).any(1).nonzero()[:, 0]
-    for number, rows in enumerate(incomplete.split(max(1, PIECE_CELLS // values.shape[1]))):
-        result = model.impute(values[rows], known[rows], seed=arguments.seed * len(values) + number)
-        values[rows] = values[rows].where(known[rows], (result.draws[0] if arguments.draw else result.mean).to(values))
-    return values
 
 
 def main() -> None:
@@ -37,21 +20,19 @@ def main() -> None:
     model = torchstoch.load(arguments.model, device=arguments.device)
     schema = tables.schema_of(model)
     path = arguments.file
+    options = {"draw": arguments.draw, "seed": arguments.seed, "name": str(path)}
     if alignments.is_alignment(path):
         alignment = alignments.read(path, schema)
         known = alignment.known
-        codes = fill(model, alignment.codes, known, arguments)
-        alignments.write(arguments.out / "imputed.fasta", codes, schema, alignment.names)
-        sequences = map("".join, schema.decode(codes).to_numpy().tolist())
-        frame = pandas.DataFrame({"name": alignment.names, "sequence": sequences})
+        letters = schema.decode(alignment.codes)
+        if known is not None:
+            letters = tables.impute(model, letters.where(known.numpy()), **options)
+        alignments.write(arguments.out / "imputed.fasta", schema.encode(letters).values, schema, alignment.names)
+        frame = pandas.DataFrame({"name": alignment.names, "sequence": map("".join, letters.to_numpy().tolist())})
     else:
         frame = tables.read(path, separator=arguments.separator, encoding=arguments.encoding, header=arguments.header)
-        values, known = schema.encode(frame, str(path))
-        filled = schema.decode(fill(model, values, known, arguments))
-        for column, position in enumerate([] if known is None else schema.positions_in(frame, str(path))):
-            cells = frame.iloc[:, position].astype(object)
-            assert known is not None
-            frame.isetitem(position, cells.where(known[:, column].numpy(), filled.iloc[:, column].to_numpy(object)))
+        known = schema.encode(frame, str(path)).known
+        frame = tables.impute(model, frame, **options)
     tables.write(frame, arguments.out / "imputed.csv")
     print(f"{0 if known is None else int((~known).sum()):,} gaps are filled in {arguments.out / 'imputed.csv'}")
 

@@ -21,6 +21,7 @@ CHECKPOINT = "training.checkpoint"
 LEAST_ROWS = 20
 MOST_HELD_OUT = 5000
 CHECKED_ROWS = 1000
+MOST_SHARE_GAP = 0.1
 
 
 class Data(NamedTuple):
@@ -78,6 +79,22 @@ def split(data: Data, arguments: argparse.Namespace) -> tuple[Data, Data]:
     return data.take(shuffle[count:].sort().values), data.take(shuffle[:count])
 
 
+def warn_of_misfits(schema: tables.Schema, samples: Tensor, data: Tensor) -> None:
+    """Name the real columns whose samples, as they would be written, differ from the data by Kolmogorov's distance."""
+    if all(column.kind != "gaussian" for column in schema.columns):
+        return
+    samples, data = (schema.encode(schema.decode(rows)).values.T.contiguous().sort().values for rows in (samples, data))
+    points = torch.cat([samples, data], 1)
+    ours, theirs = (torch.searchsorted(each, points, right=True) / each.shape[1] for each in (samples, data))
+    by_chance = 2 * (1 / samples.shape[1] + 1 / data.shape[1]) ** 0.5  # Passed in under one column of 1,000.
+    for column, gap in zip(schema.columns, (ours - theirs).abs().amax(1).tolist(), strict=True):
+        if column.kind == "gaussian" and gap > max(MOST_SHARE_GAP, by_chance):
+            print(
+                f"warning: the samples of {column.name!r} are not spread as its data is: the shares below some value "
+                f"differ by {gap:.0%}; train for more --epochs, or group its values and make it --categorical"
+            )
+
+
 def check_samples(model: Any, train: Data, test: Data, seed: int) -> evaluation.SampleCheck:
     """Real rows are picked by weight, and have their gaps filled, to be like what the model was asked to learn."""
 
@@ -88,9 +105,9 @@ def check_samples(model: Any, train: Data, test: Data, seed: int) -> evaluation.
 
     torch.manual_seed(seed)
     samples = model.sample(CHECKED_ROWS)
-    return evaluation.check_samples(
-        samples, whole_rows(train, 5 * CHECKED_ROWS), whole_rows(test, CHECKED_ROWS), model=model
-    )
+    rows = whole_rows(train, 5 * CHECKED_ROWS)
+    warn_of_misfits(model.schema, samples, rows)
+    return evaluation.check_samples(samples, rows, whole_rows(test, CHECKED_ROWS), model=model)
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from enumeration import array, randomised
 
-from torchstoch import analysis
+from torchstoch import alignments, analysis, tables
 from torchstoch.likelihood import independent_log_likelihood, log_likelihood
 from torchstoch.nn import DBN, RBM
 
@@ -24,6 +24,13 @@ def test_substitutions_are_differences_of_likelihoods(build):
     ]
     # The DBN's 3,200 draws have terms with an sd of about 1, so 0.1 is five standard errors.
     np.testing.assert_allclose(found, expected, atol=1e-5 if isinstance(model, RBM) else 0.1)
+
+
+def test_a_sequence_may_be_given_in_its_letters():
+    model = randomised(tables.build_model(alignments.schema_of(3, alignments.RNA), 4))
+    assert torch.equal(analysis.substitutions(model, "U-C"), analysis.substitutions(model, [4, 0, 2]))
+    with pytest.raises(ValueError, match="'N' at site 2"):
+        analysis.substitutions(model, "UNC")
 
 
 def test_weak_couplings_are_the_pair_terms_of_the_free_energy():

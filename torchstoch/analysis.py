@@ -112,7 +112,7 @@ def substitutions(model: RBM | DBN, row: Any, *, seed: int | None = None) -> Ten
 
     Args:
         model: A fitted RBM or DBN.
-        row: One example with no gaps, or a pandas frame with one.
+        row: One example with no gaps, or a pandas frame with one. A model of an alignment takes its letters as text.
         seed: For a DBN; by default one is drawn from PyTorch's global generator.
 
     Example:
@@ -120,6 +120,8 @@ def substitutions(model: RBM | DBN, row: Any, *, seed: int | None = None) -> Ten
         0.0
     """
     _check(model)
+    if isinstance(row, str):
+        row = _codes_of(row, model)
     if not is_frame(row):
         row = as_tensor(row, "row").reshape(1, -1)
     rows = model._rows(row, "row")
@@ -154,6 +156,18 @@ def substitutions(model: RBM | DBN, row: Any, *, seed: int | None = None) -> Ten
     codes = code_of.where(is_categorical, (1 - activities).long())
     result[column_of[is_discrete], codes[is_discrete]] = gains[is_discrete]
     return result
+
+
+def _codes_of(sequence: str, model: BeliefNet) -> list[int]:
+    if model.schema is None or not model.schema.is_alignment:
+        raise ValueError("row is text, but the model is not of an alignment; give a frame with one row, or its codes")
+    alphabet = "".join(map(str, model.schema.columns[0].labels))
+    if len(sequence) != model.n_visible:
+        raise ValueError(f"row has {len(sequence)} letters, but the model has {model.n_visible} sites; align it first")
+    for site, letter in enumerate(sequence):
+        if letter not in alphabet:
+            raise ValueError(f"row has {letter!r} at site {site + 1}; give one of the letters {alphabet}")
+    return list(map(alphabet.index, sequence))
 
 
 def _posterior_fields(model: BeliefNet, rows: Any, seed: int | None) -> Tensor:

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -225,6 +226,8 @@ def run(main: Callable[[], None]) -> None:
     spell_out_missing_characters()
     try:
         with ExitStack() as held:
+            held.callback(setattr, warnings, "formatwarning", warnings.formatwarning)
+            warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
             _runs.append(held)
             try:
                 main()

@@ -78,3 +78,12 @@ def test_an_alignment_goes_through_every_command(run):
 def test_the_contacts_of_a_generated_family_are_found(run_recipe):
     flags = "--sites", "20", "--sequences", "2000", "--hidden", "30", "--epochs", "100"
     assert run_recipe("protein-family", *flags, pictures=["contacts", "logos", "samples"])["contact_precision"] >= 0.8
+
+
+def test_train_names_a_real_column_that_its_samples_miss(run):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"cm": rng.normal(170, 9, 1000), "change": rng.normal(size=1000) * (rng.random(1000) < 0.4)})
+    frame.to_csv("people.csv", index=False)
+    printed = run("train", "people.csv", "--out", "model", "--hidden", "2", "--epochs", "1")
+    assert "the samples of 'change' are not spread" in printed
+    assert "the samples of 'cm'" not in printed

@@ -2,6 +2,7 @@
 
 import math
 import re
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,7 @@ GAP_WORDS = frozenset(["na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", 
 
 _NUMBER = re.compile(r"[+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][+-]?\d+)?|[+-]?inf(inity)?", re.ASCII | re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"[+-]?\d+")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d.*)?")
 _FORMULA = re.compile(r"[=@\t\r]|[+-].", re.DOTALL)
 
 
@@ -40,6 +42,13 @@ def _as_number(cell: Any) -> int | float | None:
     return int(cell) if math.isfinite(cell) and cell == int(cell) else cell
 
 
+def _as_time(cell: Any) -> datetime | None:
+    try:
+        return datetime.fromisoformat(cell) if isinstance(cell, str) and _ISO_DATE.fullmatch(cell) else None
+    except ValueError:
+        return None
+
+
 class Cells:
     """A series, as its distinct cells and each row's position among them. Empty cells are gaps.
 
@@ -52,6 +61,7 @@ class Cells:
     def __init__(self, series: Any, name: str) -> None:
         self.name = name
         self.index = series.index
+        self._dtype = series.dtype
         if series.dtype.kind in "Mm":
             series = type(series)(frame_numbers(series, name))
         self.positions, distinct = series.factorize()
@@ -89,6 +99,36 @@ class Cells:
     @property
     def is_numeric(self) -> bool:
         return not self.words and any(label is not None for label in self._as_numbers)
+
+    @property
+    def has_time_dtype(self) -> bool:
+        return self._dtype.kind == "M"
+
+    @cached_property
+    def _as_times(self) -> list[datetime | None]:
+        return list(map(_as_time, self.distinct))
+
+    @property
+    def are_times(self) -> bool:
+        """Whether most of the distinct cells are dates or times, by their type or in the form of ISO 8601."""
+        return self.has_time_dtype or 2 * self._as_times.count(None) < len(self.distinct)
+
+    @property
+    def has_time_zone(self) -> bool:
+        return getattr(self._dtype, "tz", None) is not None or any(time and time.tzinfo for time in self._as_times)
+
+    def seconds(self) -> NDArray[np.float64]:
+        """Return each distinct cell as the seconds since 1970, or NaN for a gap. A time with no zone counts as UTC."""
+        if self.has_time_dtype:
+            return self.numbers()
+        for position, (label, time) in enumerate(zip(self._as_numbers, self._as_times, strict=True)):
+            if time is None and label is not None:
+                raise ValueError(
+                    f"{self.place(position)} has {label!r}, which is not a date; write dates as 2021-12-31 or "
+                    "2021-12-31 23:59:00, and leave gaps empty"
+                )
+        zoned = (time and time.replace(tzinfo=time.tzinfo or UTC) for time in self._as_times)
+        return np.array([np.nan if time is None else time.timestamp() for time in zoned], np.float64)
 
     def sorted_labels(self) -> list[Label]:
         as_numbers = self.is_numeric and not any(isinstance(cell, bool) for cell in self.distinct)

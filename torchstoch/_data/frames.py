@@ -98,9 +98,9 @@ def match_columns(data: Any, expected: Sequence[Hashable] | None, name: str) -> 
     if missing:
         wanted = set(expected)
         unknown = [label for label in found if label not in wanted]
-        instead = f", and has {_listed(unknown)} instead" if unknown else ""
+        instead = f", and has {listed(unknown)} instead" if unknown else ""
         raise ValueError(
-            f"{name} lacks the columns {_listed(missing)} that the model was fitted to{instead}; add or rename them "
+            f"{name} lacks the columns {listed(missing)} that the model was fitted to{instead}; add or rename them "
             "(for absent dummies, use reindex with fill_value=0), or pass an array to match by position"
         )
     repeated = [*_repeated(expected), *(label for label in _repeated(found) if label in expected)]
@@ -121,6 +121,6 @@ def _repeated(labels: Sequence[Hashable]) -> list[Hashable]:
     return [label for position, label in enumerate(labels) if last_positions[label] != position]
 
 
-def _listed(labels: Sequence[Hashable]) -> str:
+def listed(labels: Sequence[Hashable]) -> str:
     rest = f" and {len(labels) - _NAMES_SHOWN} more" if len(labels) > _NAMES_SHOWN else ""
     return ", ".join(map(repr, labels[:_NAMES_SHOWN])) + rest

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from .cells import Cells, Label, unguarded
 from .frames import frame_numbers, is_frame, match_columns
-from .rows import as_mask
+from .rows import Rows, as_mask
+from .scales import Scale
 
 _LABELS_SHOWN = 8
+DAY = 86_400
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class Column:
         labels: What the codes 0, 1, ... stand for. Without any, the cells are the numbers themselves.
         decimals: For real values, how many decimals the data has, if they are few.
         is_nonnegative: Whether real values that the model makes up should be kept at 0 or above, as the data is.
+        scale: For real values that are not modelled as they are, the map to the numbers that the model holds.
+        times: For real values that are points in time, "dates", "times" or "times in UTC". They count as the days since
+            1970 if they are dates, and otherwise as the seconds.
     """
 
     name: Label
@@ -33,20 +38,32 @@ class Column:
     labels: tuple[Label, ...] = ()
     decimals: int | None = None
     is_nonnegative: bool = False
+    scale: Scale | None = None
+    times: str | None = None
 
     def __str__(self) -> str:
         if not self.labels:
-            return "real" if self.kind == "gaussian" else self.kind
+            scale = self.scale or Scale()
+            notes = [self.times or ("real" if self.kind == "gaussian" else self.kind)]
+            notes += ["on a log scale"] * (scale.width is not None)
+            for word, limit, step in (
+                ("least", scale.floor, scale.floor_step),
+                ("most", scale.ceiling, scale.ceiling_step),
+            ):
+                notes += [f"at {word} {self._shown(np.array([limit]))[0]}"] if step else []
+            return ", ".join(notes)
+        if len(self.labels) == 1:
+            return f"always {self.labels[0]!r}"
         shown = ", ".join(map(repr, self.labels[:_LABELS_SHOWN])) + ", ..." * (len(self.labels) > _LABELS_SHOWN)
         return f"binary: {shown}" if self.kind == "binary" else f"{len(self.labels)} categories: {shown}"
 
     def encode(self, series: Any, table: str) -> NDArray[np.float64]:
         """Return the codes or values of a pandas series, with NaN in its gaps."""
-        if not self.labels and series.dtype.kind != "O":
-            return frame_numbers(series, table)
-        cells = Cells(series, f"column {self.name!r} of {table}")
+        name = f"column {self.name!r} of {table}"
         if not self.labels:
-            return cells.spread(cells.numbers())
+            values = self._numbers(series, name)
+            return values if self.scale is None else self.scale.forward(values.astype(np.float64))
+        cells = Cells(series, name)
         codes = {str(label): code for code, label in enumerate(self.labels)}
         is_numeric = not any(isinstance(label, str | bool) for label in self.labels)
         found = np.full(len(cells.distinct), np.nan)
@@ -60,10 +77,30 @@ class Column:
             found[position] = np.nan if code is None else code
         return cells.spread(found)
 
+    def _numbers(self, series: Any, name: str) -> NDArray[Any]:
+        if self.times is None and series.dtype.kind != "O":
+            return frame_numbers(series, name)
+        cells = Cells(series, name)
+        if self.times is None:
+            return cells.spread(cells.numbers())
+        return cells.spread(cells.seconds()) / (DAY if self.times == "dates" else 1)
+
     def decode(self, values: NDArray[Any]) -> Any:
+        """Return the model's codes or numbers, of shape (rows,), as the column's own labels, values or times."""
         if self.labels:
             return np.array(self.labels, dtype=object)[values.round().astype(np.int64)].tolist()
-        values = values.clip(min=0) if self.is_nonnegative else values
+        return self._shown(self._values(values))
+
+    def _values(self, numbers: NDArray[Any]) -> NDArray[Any]:
+        values = numbers if self.scale is None else self.scale.backward(numbers.astype(np.float64))
+        return values.clip(min=0) if self.is_nonnegative else values
+
+    def _shown(self, values: NDArray[Any]) -> Any:
+        if self.times is not None:
+            import pandas
+
+            times = values.round().astype(np.int64).astype("M8[D]" if self.times == "dates" else "M8[s]")
+            return pandas.to_datetime(times, utc=True) if self.times == "times in UTC" else times
         if self.decimals is None:
             return values
         return values.round().astype(np.int64) if self.decimals == 0 else values.astype(np.float64).round(self.decimals)
@@ -157,12 +194,25 @@ class Schema:
         frame = pandas.DataFrame(dict(enumerate(map(Column.decode, self.columns, by_column))))
         return frame.set_axis(self.names, axis=1)
 
+    def _log_slopes(self, rows: Rows) -> Tensor:
+        """Return for each row what turns the model's log-density into one in the table's own units, on the CPU."""
+        slopes = torch.zeros(len(rows), dtype=torch.float64, device="cpu")
+        scales = {place: each.scale for place, each in enumerate(self.columns) if each.scale and each.scale.width}
+        for picks in rows.pieces() if scales else ():
+            numbers = rows.take(picks).cpu().double()
+            if rows.known is not None:
+                numbers = numbers.where(rows.known.take(picks).cpu(), torch.nan)
+            for place, scale in scales.items():
+                slopes[picks] += torch.from_numpy(scale.log_slope(numbers[:, place].numpy())).nan_to_num()
+        return slopes
+
     def _as_plain(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def _from_plain(cls, plain: dict[str, Any]) -> Self:
-        return cls(tuple(Column(**column) for column in plain["columns"]), plain["is_alignment"])
+        columns = (each | {"scale": each.get("scale") and Scale(**each["scale"])} for each in plain["columns"])
+        return cls(tuple(Column(**column) for column in columns), plain["is_alignment"])
 
 
 def schema_for_units(frame: Any, kinds: Sequence[str], categories: Sequence[int | None], name: str) -> Schema | None:

@@ -1,6 +1,7 @@
 """The public functions, and the estimator that each kind of model names."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -125,7 +126,17 @@ def log_likelihood(
     rows = model._rows(data, mask=mask)
     rows.check(model._units.check_observed)
     with torch.no_grad(), torch.autocast(request.backend.device.type, enabled=False):
-        return _ESTIMATORS[model._estimator].log_likelihood(model, rows, request)
+        estimate = _ESTIMATORS[model._estimator].log_likelihood(model, rows, request)
+    if model.schema is None:
+        return estimate
+    assert estimate.per_example is not None
+    slopes = model.schema._log_slopes(rows)
+    return replace(
+        estimate,
+        value=estimate.value + float(slopes.mean()),
+        bound=None if estimate.bound is None else estimate.bound + float(slopes.mean()),
+        per_example=estimate.per_example + slopes.to(estimate.per_example),
+    )
 
 
 def _request(model: BeliefNet, backend: str, seed: int | None, **settings: Any) -> Request:

@@ -25,7 +25,8 @@ def independent_log_likelihood(
 ) -> Tensor:
     """Return the log-likelihood of each row under independent columns, of shape (rows,), in float64 on the CPU.
 
-    Each column has its smoothed frequencies, or its mean and sd, in `training_data`.
+    Each column has its smoothed frequencies, or its mean and sd on the scale that the model has for it, in
+    `training_data`.
 
     Args:
         model: It gives the kinds of the columns. Its weights play no part.
@@ -61,4 +62,4 @@ def independent_log_likelihood(
         activities, known = piece(rows, picks)
         terms = units.log_prob(fields.expand_as(activities), activities)
         scores.append((terms if known is None else terms.where(known, 0)).sum(1))
-    return torch.cat(scores)
+    return torch.cat(scores) + (0 if model.schema is None else model.schema._log_slopes(rows))
