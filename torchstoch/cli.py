@@ -224,10 +224,10 @@ def run(main: Callable[[], None]) -> None:
     holds another recipe's metrics.
     """
     spell_out_missing_characters()
+    with_source_line = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         with ExitStack() as held:
-            held.callback(setattr, warnings, "formatwarning", warnings.formatwarning)
-            warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
             _runs.append(held)
             try:
                 main()
@@ -238,3 +238,5 @@ def run(main: Callable[[], None]) -> None:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)
+    finally:
+        warnings.formatwarning = with_source_line

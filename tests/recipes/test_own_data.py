@@ -2,12 +2,14 @@
 
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from torchstoch import cli
 from torchstoch.__main__ import main
 
 
@@ -87,3 +89,9 @@ def test_train_names_a_real_column_that_its_samples_miss(run):
     printed = run("train", "people.csv", "--out", "model", "--hidden", "2", "--epochs", "1")
     assert "the samples of 'change' are not spread" in printed
     assert "the samples of 'cm'" not in printed
+
+
+def test_a_command_gives_a_warning_as_one_line(capsys):
+    cli.run(lambda: print(warnings.formatwarning("look", UserWarning, __file__, 1), end=""))
+    assert capsys.readouterr().out == "warning: look\n"
+    assert "UserWarning" in warnings.formatwarning("look", UserWarning, __file__, 1)
