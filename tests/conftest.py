@@ -19,6 +19,9 @@ if not HAS_CUDA:
 if sys.platform != "win32":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
+# The search for doctests would import it, and its device would then stay registered for every other test.
+collect_ignore = ["mcmc/on_an_accelerator.py"]
+
 
 def pytest_addoption(parser):
     add = parser.addoption
