@@ -137,12 +137,27 @@ def test_the_defaults_learn_clusters_and_their_spread_in_any_units(sizes, device
     assert history[0]["pseudo_likelihood"] < history[99]["pseudo_likelihood"]
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_wide_layer_on_correlated_columns_does_not_diverge():
     data = torch.randn(2000, 1) + 0.1 * torch.randn(2000, 64)
     fit(rbm := RBM(64, 256, visible="gaussian"), data, epochs=40, seed=0, progress=False)
     assert (rbm.gaussian.sd < 0.9).all()
-    with pytest.raises(FloatingPointError, match="lower it"):
-        fit(RBM(64, 256, visible="gaussian"), data, epochs=40, lr=0.07, seed=0, progress=False)
+
+
+@pytest.mark.filterwarnings("error:.*spoilt:UserWarning")
+def test_a_rate_that_is_too_high_is_reported_unless_the_model_survives_it():
+    data = torch.randn(2000, 1) + 0.1 * torch.randn(2000, 64)
+    independent = stats.norm.logpdf(data[:200], data.mean(0), data.std(0)).sum(1).mean()
+    reports = []
+    for _ in range(4):
+        try:
+            fit(rbm := RBM(64, 256, visible="gaussian"), data, epochs=40, lr=0.07, seed=0, progress=False)
+        except (FloatingPointError, UserWarning) as report:
+            reports.append(str(report))
+        else:
+            assert log_likelihood(rbm, data[:200], steps=300, chains=64, progress=False).value > independent
+    assert reports
+    assert all("lr=0.07, so lower it" in report for report in reports)
 
 
 def test_constant_and_two_valued_columns_keep_a_positive_sd():

@@ -30,6 +30,7 @@ from ._trainer import Trainer
 _VISITS_FOR_AN_EXAMPLE = 40  # A short run clusters fewer rows, so that this stays a small part of its time.
 _LEAST_EXAMPLES = 1000
 _WRONG_SHARE = 0.1
+_COLLAPSE = 0.5  # In nats a column. Setting the shares of clusters right costs the pseudo-likelihood far less.
 
 
 class Descent(Run):
@@ -93,7 +94,19 @@ class Descent(Run):
         self._add_to_history(record)
         if self.is_stopped and stage.is_top and not is_last:
             self.history[-1] |= self._finish(epoch)
+        if self.trainer.steps == steps and stage.name != JOINT and not self.is_trial:
+            self._warn_of_collapse()
         return record
+
+    def _warn_of_collapse(self) -> None:
+        """Steps that are too long can wreck a model and still leave its weights finite."""
+        stage = self.trainer.stage
+        scores = [each["pseudo_likelihood"] for each in self.history if each["stage"] == stage.name]
+        if scores[-1] < max(scores) - _COLLAPSE * self.model.sizes[stage.depth]:
+            warn(
+                f"stage '{stage.name}' ended at a pseudo-likelihood of {scores[-1]:.3g}, far below its best of "
+                f"{max(scores):.3g}, so the model is probably spoilt; {self._likely_cause()}"
+            )
 
     def _stage_at(self, model: RBM | DBN) -> Stage:
         """Return the present stage, with no chains, of a copy of `model`."""
@@ -247,12 +260,15 @@ class Descent(Run):
             self.model.load_state_dict(stage.model.state_dict(), strict=False)
         return {name: score.whole for name, score in scores.items()}
 
-    def _divergence(self, score: float) -> str:
+    def _likely_cause(self) -> str:
         name = self.trainer.stage.name
         setting = f"{'joint_lr' if name == JOINT else 'lr'}={self.settings.lr_of(name):g}"
         cause = setting if self.make_optimizer is None else "the optimizer's learning rate"
+        return f"the likely cause is {cause}, so lower it"
+
+    def _divergence(self, score: float) -> str:
         return (
-            f"training diverged in stage '{name}' by step {self.trainer.steps}, at a pseudo-likelihood of {score:.3g}; "
-            f"the likely cause is {cause}, so lower it"
+            f"training diverged in stage '{self.trainer.stage.name}' by step {self.trainer.steps}, "
+            f"at a pseudo-likelihood of {score:.3g}; {self._likely_cause()}"
             + ("" if self.checkpoint is None else f" ({self.checkpoint.path} holds the last sound weights)")
         )
