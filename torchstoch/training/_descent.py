@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ from ._trainer import Trainer
 _VISITS_FOR_AN_EXAMPLE = 40  # A short run clusters fewer rows, so that this stays a small part of its time.
 _LEAST_EXAMPLES = 1000
 _WRONG_SHARE = 0.1
-_COLLAPSE = 0.5  # In nats a column. Setting the shares of clusters right costs the pseudo-likelihood far less.
+_COLLAPSE = 1.0  # In nats a column. Setting the shares of clusters right costs the pseudo-likelihood far less.
 
 
 class Descent(Run):
@@ -99,13 +100,14 @@ class Descent(Run):
         return record
 
     def _warn_of_collapse(self) -> None:
-        """Steps that are too long can wreck a model and still leave its weights finite."""
+        """Steps that are too long can wreck a model and still leave its weights finite, and its last score fair."""
         stage = self.trainer.stage
         scores = [each["pseudo_likelihood"] for each in self.history if each["stage"] == stage.name]
-        if scores[-1] < max(scores) - _COLLAPSE * self.model.sizes[stage.depth]:
+        fall = max(best - score for best, score in zip(accumulate(scores, max), scores, strict=True))
+        if fall > _COLLAPSE * self.model.sizes[stage.depth]:
             warn(
-                f"stage '{stage.name}' ended at a pseudo-likelihood of {scores[-1]:.3g}, far below its best of "
-                f"{max(scores):.3g}, so the model is probably spoilt; {self._likely_cause()}"
+                f"training was unstable in stage '{stage.name}', whose pseudo-likelihood once fell by {fall:.3g}, "
+                f"so the model may be spoilt; {self._likely_cause()}"
             )
 
     def _stage_at(self, model: RBM | DBN) -> Stage:
