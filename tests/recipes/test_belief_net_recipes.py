@@ -27,7 +27,8 @@ def test_the_classifier_improves_with_labels(run_recipe):
 
 
 def test_under_a_constant_step_the_average_beats_the_iterate(run_recipe):
-    runs = run_recipe("mnist-rbm", "--hidden", "12", "--epochs", "2", pictures=["likelihood"])["test_log_likelihood"]
+    """In the first two epochs the likelihood still climbs by more than its noise, so any average lags."""
+    runs = run_recipe("mnist-rbm", "--hidden", "12", "--epochs", "5", pictures=["likelihood"])["test_log_likelihood"]
     last = runs["constant step"][-1]
     assert last["average of the last eighth"] > last["iterate"] > -180  # Independent pixels have about -205.
 
