@@ -107,6 +107,7 @@ def family_rows(seeds: int = 2) -> Iterator[list[str]]:
                 f"{test.per_site(independent):.3f}",
                 f"{family.covariance_correlation(rbm.sample(SAMPLES, progress=False)):.3f}",
                 f"{family.covariance_correlation(test.draw(SAMPLES)):.3f}",
+                f"{family.covariance_correlation(train.draw(SAMPLES)):.3f}",
                 contact_precision(family.couplings(rbm)) if name == "Kunitz" else "",
             ]
 
@@ -223,7 +224,7 @@ def rating_rows() -> Iterator[list[str]]:
     model = linear.low_rank(stars.where(known, torch.nan), rank=3, seed=0, progress=False).model
     users, items = torch.meshgrid(torch.arange(500), torch.arange(200), indexing="ij")
     yield ["`low_rank`, told the rank", error(model(users.flatten(), items.flatten()).view(500, 200))]
-    for epochs in (25, 99, None, 1500):
+    for epochs in (25, 99, None):
         torch.manual_seed(0)
         rbm = RBM(200, 32, visible="categorical", categories=5)
         fit(rbm, stars - 1, mask=known, epochs=epochs, seed=0, progress=False)
@@ -237,7 +238,7 @@ def rating_rows() -> Iterator[list[str]]:
 def main() -> None:
     parts = chosen_parts(__doc__, ["families", "race", "dca", "dna", "ratings"], ["torch", "numba", "rbms", "adabmDCA"])
     if "families" in parts:
-        header = ["Family", "Nats a site", "Independent sites", "r of samples", "r of held-out rows", "Contacts"]
+        header = ["Family", "Nats a site", "Independent", "r of samples", "Of held-out", "Of training", "Contacts"]
         print_table(f"The defaults, with {HIDDEN} hidden units", header, family_rows())
     if "race" in parts:
         print_table("Kunitz beside rbms", ["Trainer", "Seconds", "Nats a site", "Contacts", "Speed"], race_rows())
