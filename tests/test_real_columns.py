@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy import stats
+from scipy import integrate, stats
 
 import torchstoch
 from torchstoch import tables
@@ -59,7 +59,7 @@ def test_the_density_is_in_the_tables_own_units():
     sizes = np.geomspace(1e-2, 1e10, 3000)
     grid = pd.DataFrame({"x": [*-sizes[::-1], *sizes]})
     for scores in log_likelihood(model, grid).per_example, independent_log_likelihood(model, grid, frame):
-        assert np.trapezoid(scores.exp().numpy(), grid["x"]) == pytest.approx(1, abs=1e-3)
+        assert integrate.trapezoid(scores.exp().numpy(), grid["x"]) == pytest.approx(1, abs=1e-3)
     assert independent_log_likelihood(model, pd.DataFrame({"x": [np.nan, 5.0]}), frame)[0] == 0
 
 

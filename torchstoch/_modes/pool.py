@@ -17,8 +17,9 @@ class Pool:
 
     When most of a row is missing, the filled values outvote the known ones, and Gibbs sampling stays in the mode where
     it began. A chain that picks among its own state and the pool's, in proportion to P(known values | hidden state),
-    has the gaps summed out. That leaves its posterior as it is (iterated importance resampling, Andrieu, Doucet and
-    Holenstein 2010), and is accepted most often just where Gibbs sampling is slowest.
+    has the gaps summed out. With a fresh pool that leaves its posterior as it is (iterated importance resampling,
+    Andrieu, Doucet and Holenstein 2010), and is accepted most often just where Gibbs sampling is slowest. A pool that
+    is used again offers the same draws, so it cannot bring a chain to a mode too rare to be among them.
 
     Args:
         backend: That of the states.
