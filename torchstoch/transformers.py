@@ -79,7 +79,8 @@ class AveragingCallback(TrainerCallback):
 
     def _before_saving(self, state: TrainerState) -> None:
         """Catch a checkpoint that a later callback has asked for, of which `on_step_end` could not know."""
-        if not self._is_between_steps or self._showing.is_shown:
+        # After an evaluation that it asked for, the trainer has swapped the average in: save what was scored.
+        if not self._is_between_steps or self._showing.is_swapped:
             return
         if has_other_processes():  # Only one of them saves, so nothing may wait for the others.
             self._showing.optimizers[0].eval(self._showing.model)

@@ -134,6 +134,30 @@ def test_transformers_saves_the_average_when_a_later_callback_asks(tmp_path):
     assert_is_the_average(transformers_weights(tmp_path, 7), trainer.iterates[:7])
 
 
+@pytest.mark.parametrize("request_of_other", ["should_evaluate", "should_save"])
+def test_transformers_ends_on_a_fresh_average_when_a_later_callback_stops_it(request_of_other, tmp_path, monkeypatch):
+    class StopAtSeven(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 7:
+                control.should_training_stop = True
+                setattr(control, request_of_other, True)
+
+    # If the process that saves skipped the last refresh, the others would wait in it for ever.
+    monkeypatch.setattr("torchstoch.transformers.has_other_processes", lambda: True)
+    with pytest.warns(UserWarning, match="statistics are those of the iterate"):
+        trainer = run_transformers(tmp_path, callbacks=lambda _: [ForTransformers(), StopAtSeven()])
+    assert len(trainer.iterates) == 7
+    assert_is_the_average(trainer.model.state_dict(), trainer.iterates)
+
+
+def test_lightning_saves_the_average_though_a_hook_swaps_it_out_after_validation(tmp_path):
+    swap_out = LambdaCallback(on_validation_end=lambda _, module: module.optimizer.train())
+    saver = ModelCheckpoint(tmp_path, "best", monitor="loss", save_weights_only=True)
+    module = run_lightning(tmp_path, callbacks=[ForLightning(), swap_out, saver])
+    assert validation_loss(lightning_weights(saver.best_model_path)) == pytest.approx(min(module.scores.values()))
+    assert_is_the_average(module.state_dict(), module.iterates)
+
+
 def test_both_choose_the_length_with_the_lowest_validation_loss(tmp_path):
     module = run_lightning(tmp_path, "PostHoc", [ForLightning(choose_length=module_loss)])
     trainer = run_transformers(tmp_path, "PostHoc", lambda trainer: [ForTransformers(choose_length=trainer)])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -73,7 +73,6 @@ class Showing:
     loader: Callable[[], Any]
     forward: Forward
     validation: Validation | None
-    is_shown: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         self._post_hoc = [each for each in self.optimizers if isinstance(each, PostHocAveraging)]
@@ -82,6 +81,8 @@ class Showing:
         self._layers = [module for module in self.model.modules() if isinstance(module, BatchNorm)]
         self._frozen: list[BatchNorm] = []
         self._chosen_at: int | None = None
+        self._was_shown = False
+        self._holds_checkpoint = self.is_swapped  # Such an average comes with its length and statistics.
 
     def check_loader(self) -> None:
         """Refuse at the start what would otherwise fail at the first evaluation."""
@@ -96,6 +97,15 @@ class Showing:
         return any(layer.track_running_stats and layer not in self._frozen for layer in self._layers)
 
     @property
+    def is_swapped(self) -> bool:
+        """Whether the model holds the averages. A trainer or a user's hook may also have called `eval` or `train`."""
+        return all(optimizer._swap_level() or not optimizer._entries() for optimizer in self.optimizers)
+
+    @property
+    def is_shown(self) -> bool:
+        return self._was_shown and self.is_swapped
+
+    @property
     def length(self) -> float:
         return self._post_hoc[0].length
 
@@ -107,17 +117,18 @@ class Showing:
         """Put the averages after `step` steps into the model. Every process must call this."""
         if self.is_shown:
             return
-        # Weights that are already an average come from a checkpoint, which has their length and statistics too.
-        if step and not all(optimizer._swap_level() for optimizer in self.optimizers):
+        if step and not (self._holds_checkpoint and self.is_swapped):
+            self.hide()  # Another's swap has no fresh length or statistics, and may be on this process alone.
             with fixed_random_state(self.model), self._training_modes():
                 self._swap_in(step)
-        self.is_shown = True
+        self._was_shown = True
 
     def hide(self) -> None:
         for optimizer in reversed(self.optimizers):
             if optimizer._swap_level():
                 optimizer.train(self.model)
-        self.is_shown = False
+        self._was_shown = False
+        self._holds_checkpoint = False
 
     def _swap_in(self, step: int) -> None:
         batches = _taken(self.batches, self.loader) if self.needs_refresh else None
@@ -125,8 +136,7 @@ class Showing:
             self._choose_lengths(self.validation, batches)
             self._chosen_at = step
         for optimizer in self.optimizers:
-            if not optimizer._swap_level():
-                optimizer._swap_in(self.model)
+            optimizer._swap_in(self.model)
         if batches is not None:
             self.optimizers[-1].eval(self.model, batches, forward=self.forward)
             for layer in batch_norms(self.model):  # Each process has seen its own batches.
