@@ -136,6 +136,24 @@ def test_choosing_while_swapped_swaps_the_choice_in_and_a_failure_changes_nothin
     assert_identical(weight.detach(), iterates[-1])
 
 
+def test_a_score_that_cannot_tell_lengths_apart_does_not_turn_the_average_off():
+    weight, optimizer = start()
+    descend(weight, optimizer, range(50))
+    copied = weight.detach().clone()
+    with pytest.warns(UserWarning, match="same at every length"):
+        assert optimizer.choose_length(lambda: copied.square().sum()) == 1 / 9
+
+
+def test_a_best_length_out_of_reach_gets_a_warning_whose_remedy_works():
+    weight, optimizer = start()
+    target = exact(descend(weight, optimizer, range(100)), 1)
+    with pytest.warns(UserWarning, match="still improving at the longest"):
+        optimizer.choose_length(lambda: (weight - target).norm())
+    weight, optimizer = start(lengths=[1 / 27, 1 / 9, 1 / 3, 1])
+    descend(weight, optimizer, range(100))
+    assert optimizer.choose_length(lambda: (weight - target).norm()) == 1
+
+
 @pytest.mark.parametrize("inner", [torch.optim.SGD, DecayingSGD])
 def test_the_kernel_blends_as_pytorch_does_in_every_layout(inner, set_threads):
     def averages(company, threads):

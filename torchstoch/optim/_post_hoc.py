@@ -27,6 +27,7 @@ _LENGTHS = (1 / 81, 1 / 27, 1 / 9, 1 / 3)
 _CANDIDATES = [2 ** (-half / 2) for half in range(21)]
 _LARGEST_ERROR = 0.2  # Of a rebuilt profile, relative to the exact one.
 _NEGLIGIBLE_WEIGHT = 1e-3
+_NOTABLE_GAIN = 0.1  # Of the whole gain over the iterate.
 
 
 class PostHocAveraging(Averaging):
@@ -144,12 +145,23 @@ class PostHocAveraging(Averaging):
             finite = [length for length in scores if math.isfinite(scores[length])]
             if not finite:
                 raise ValueError("score was NaN or infinite at every length; check the model and the validation data")
-            chosen = (max if maximize else min)(finite, key=scores.__getitem__)
+            if len(scores) > 1 and len(set(scores.values())) == 1:
+                warn(
+                    f"score was the same at every length, so length stays {chosen:g}; "
+                    "give a loss of the model that is being trained, and not of a copy"
+                )
+            else:
+                chosen = (max if maximize else min)(finite, key=scores.__getitem__)
         finally:
             self._length = chosen
             if was_swapped:
                 self.eval(model, batches, forward=forward)
         self.length_scores = scores
+        if lengths is None and _improves_at_the_end(scores, chosen):
+            warn(
+                "the score was still improving at the longest average that can be rebuilt, so a longer one may be "
+                "better; keep one, as in lengths=[1/27, 1/9, 1/3, 1], or take snapshots with folder="
+            )
         return chosen
 
     def step(self, closure: Closure | None = None, **options: Any) -> Any:
@@ -254,6 +266,14 @@ class PostHocAveraging(Averaging):
             if parameter in from_disk:
                 average += sharded_like(from_disk.pop(parameter).to(average.device), average)
             yield parameter, average
+
+
+def _improves_at_the_end(scores: dict[float, float], best: float) -> bool:
+    """Return whether the best length is the longest, short of 1, and a notable part of its gain came last."""
+    shorter = [length for length in scores if 0 < length < 0.75 * best]
+    if not shorter or not max(scores) == best < 1:
+        return False
+    return abs(scores[best] - scores[max(shorter)]) > _NOTABLE_GAIN * abs(scores[best] - scores[0])
 
 
 def _mix(averages: Sequence[Tensor], coefficients: Sequence[float]) -> Tensor:
