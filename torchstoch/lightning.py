@@ -9,7 +9,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from ._warn import warn
 from .optim._batch_norm import call_on_batch
+from .optim._forward_check import ForwardCheck
 from .optim._trainers import Showing, Validation, check_batches, find_averagers
 
 __all__ = ["AveragingCallback"]
@@ -25,7 +27,7 @@ class AveragingCallback(Callback):
         batches: If the model has BatchNorm, its statistics are measured for the average on this many batches of the
             training loader. With an iterable dataset or several loaders, give the batches themselves.
         forward: A function of the module and a batch that runs the module for that purpose. By default the module is
-            called on the inputs of the batch, as in `PolyakAveraging.eval`.
+            called on the inputs of the batch, as in `PolyakAveraging.eval`, with a warning if `training_step` differs.
         choose_length: A function of the module and a validation batch that returns the loss. With it, a
             `PostHocAveraging` picks its best length before each validation and checkpoint, and logs it as
             "average_length".
@@ -47,6 +49,8 @@ class AveragingCallback(Callback):
         self._forward = forward
         self._loss = choose_length
         self._showing: Showing | None = None  # It exists while `fit` is training.
+        self._needs_check = False
+        self._check: ForwardCheck | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         validation = None
@@ -66,6 +70,7 @@ class AveragingCallback(Callback):
                 "pass forward=lambda module, batch: ... to AveragingCallback"
             )
         self._showing = showing
+        self._needs_check = showing.needs_refresh and self._forward is None and isinstance(self._batches, int)
         # Lightning has no hook before it reads the weights for a checkpoint, and none at all if it saves only them.
         vars(trainer)["save_checkpoint"] = partial(self._save_average, trainer, showing, trainer.save_checkpoint)
 
@@ -77,12 +82,23 @@ class AveragingCallback(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._showing is not None:
             self._showing.hide()
+        if self._needs_check and batch is not None:
+            self._needs_check = False
+            with trainer.precision_plugin.forward_context():
+                self._check = ForwardCheck(pl_module, partial(call_on_batch, pl_module, batch))
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._showing is not None:
             self._showing.note_frozen_layers()
+        if self._check is not None and (layers := self._check.differing_layers()):
+            warn(
+                f"training_step feeds the BatchNorm layer '{layers[0]}' otherwise than the module's forward does, "
+                "so the average will get wrong statistics; pass AveragingCallback a forward=lambda module, batch: ... "
+                "that runs the module as training_step does"
+            )
+        self._check = None
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # It stays in past the end of validation, where other callbacks save what was scored.
@@ -104,6 +120,7 @@ class AveragingCallback(Callback):
 
     def _finish(self, trainer: Trainer) -> None:
         self._showing = None
+        self._check = None
         vars(trainer).pop("save_checkpoint", None)
 
     @staticmethod

@@ -1,5 +1,6 @@
 """The callbacks under the real trainers, against averages of the recorded iterates."""
 
+import contextlib
 import copy
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader
 from trainer_workers import (
     OPTIMIZERS,
     TRAINING,
+    Net,
     assert_is_the_average,
     run_both_on_a_process,
     run_lightning,
@@ -156,6 +158,41 @@ def test_lightning_saves_the_average_though_a_hook_swaps_it_out_after_validation
     module = run_lightning(tmp_path, callbacks=[ForLightning(), swap_out, saver])
     assert validation_loss(lightning_weights(saver.best_model_path)) == pytest.approx(min(module.scores.values()))
     assert_is_the_average(module.state_dict(), module.iterates)
+
+
+class Autoencoder(lightning.LightningModule):
+    def __init__(self, prepare, decodes):
+        super().__init__()
+        self.encoder, self.decoder = Net().layers[:3], torch.nn.BatchNorm1d(8)
+        self.prepare = prepare
+        self.decodes = decodes
+
+    def forward(self, inputs):
+        return self.encoder(inputs)
+
+    def training_step(self, batch):
+        code = self(self.prepare(batch["inputs"]))
+        return (self.decoder(code) if self.decodes else code).square().mean()
+
+    def configure_optimizers(self):
+        return OPTIMIZERS["Polyak"](self.parameters())
+
+
+@pytest.mark.parametrize(
+    ("prepare", "decodes", "layer"),
+    [
+        (lambda inputs: inputs / 255, False, "encoder.1"),
+        (lambda inputs: inputs - 5, False, "encoder.1"),
+        (lambda inputs: inputs, True, "decoder"),
+        (lambda inputs: 0.7 * inputs + 0.3 * inputs.flip(0), False, None),
+    ],
+    ids=["scaled", "shifted", "not reached", "mixup"],
+)
+def test_lightning_warns_if_forward_would_measure_other_statistics_than_training_has(prepare, decodes, layer):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=2, callbacks=[ForLightning()], **quiet)
+    with pytest.warns(UserWarning, match=f"BatchNorm layer '{layer}'") if layer else contextlib.nullcontext():
+        trainer.fit(Autoencoder(prepare, decodes), DataLoader(TRAINING, 32))
 
 
 def test_both_choose_the_length_with_the_lowest_validation_loss(tmp_path):
