@@ -9,7 +9,7 @@ from clustered import Clusters, exact_draws, independent_log_likelihood
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN, RBM
 from torchstoch.training import fit
-from torchstoch.training._decay import best_decay
+from torchstoch.training._trials import best_decay
 
 QUIET = {"seed": 0, "progress": False}
 
@@ -33,6 +33,25 @@ def test_few_rows_are_not_memorised(capsys):
     assert "chose weight_decay=" not in capsys.readouterr().err
     assert log_likelihood(chosen, test).value > independent_log_likelihood(data, test) - 1
     assert log_likelihood(given, test).value < independent_log_likelihood(data, test) - 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [2000, 25_000])
+def test_a_long_run_does_not_wear_away_distant_clusters(rows):
+    clusters = Clusters.of([0.5, 0.25, 0.15, 0.05, 0.05], 200, 0.05, ones=0.3)
+    test = clusters.draw(2000)
+    history = fit(rbm := RBM(200, 12), clusters.draw(rows), epochs=375_000 // rows, **QUIET)
+    assert log_likelihood(rbm, test).value > clusters.log_likelihood(test) - 0.5
+    assert torch.tensor([record["share_error"] for record in history]).median() < 0.1
+
+
+@pytest.mark.slow
+def test_distant_clusters_with_structure_of_their_own_keep_the_usual_rate(capsys):
+    """Beside the bits that name a row's cluster are eight coins, each shown five times."""
+    coins = (torch.rand(25_000, 8) < 0.5).float().repeat(1, 5)
+    data = torch.cat([Clusters.of([0.7, 0.3], 150, 0.02).draw(25_000), coins], 1)
+    fit(RBM(190, 16), data, epochs=10, seed=0)
+    assert "chose lr=0.016 " in capsys.readouterr().err
 
 
 def test_validation_keeps_the_best_model_and_says_so(capsys):

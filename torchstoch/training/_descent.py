@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from contextlib import nullcontext
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -17,7 +16,6 @@ from ..nn import DBN, RBM
 from ..nn._belief_net import JOINT
 from ._balance import LONG_RUN, calibrate, effort_for, needs_renewal, renew, share_error
 from ._batches import BatchOrder
-from ._decay import DecayTrials, is_worth_trying
 from ._gaps import GapChains
 from ._held_out import better_of, validation_lead
 from ._monitor import VALIDATION_ROWS, Probe, is_sound
@@ -27,6 +25,7 @@ from ._schedule import Blocks, Schedule
 from ._settings import Constants, Settings
 from ._stages import EXAMPLES, Stage, build_stage, working_copy
 from ._trainer import Trainer
+from ._trials import Trials, worth_trying
 
 _VISITS_FOR_AN_EXAMPLE = 40  # A short run clusters fewer rows, so that this stays a small part of its time.
 _LEAST_EXAMPLES = 1000
@@ -154,10 +153,10 @@ class Descent(Run):
             say(f"fit: {message}")
 
     def tune(self, left_out: Collection[str]) -> Settings:
-        """Choose the weight decay on held-out rows, if each row is visited often enough to be memorised."""
-        if "weight_decay" not in left_out or self.make_optimizer is not None:
+        """Choose the learning rate and the weight decay on held-out rows, where the usual ones may not suit."""
+        if self.make_optimizer is not None:
             return self.settings
-        if not is_worth_trying(self.model, self.rows, self.settings, self.backend.processes):
+        if not (names := worth_trying(self.model, self.rows, self.settings, self.backend, left_out)):
             return self.settings
         if self.checkpoint is not None:
             self.checkpoint.check_writable()
@@ -167,10 +166,11 @@ class Descent(Run):
             trial.is_trial = True
             trial.train()
 
-        trials = DecayTrials(self.model, self.rows, self.validation, self.settings, self.backend, train)
-        weight_decay = trials.choose(self.progress)
-        self._say(f"chose weight_decay={weight_decay:.2g} on held-out rows; pass it to skip the trials")
-        return replace(self.settings, weight_decay=weight_decay)
+        trials = Trials(names, self.model, self.rows, self.validation, self.settings, self.backend, train)
+        settings = trials.choose(self.progress)
+        choices = " and ".join(f"{name}={getattr(settings, name):.2g}" for name in names)
+        self._say(f"chose {choices} on held-out rows; pass the same to skip the trials")
+        return settings
 
     def _optimizer_rng(self, *labels: str | int) -> Any:
         """A user's optimizer may draw from the global generators, and must do so alike in each process and try."""

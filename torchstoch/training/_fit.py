@@ -78,10 +78,11 @@ def fit(
         chains: The number of persistent chains; by default `batch_size`.
         lr: The largest step of a weight, which falls linearly to 0; by default 0.016, times
             √(batch_size / 250) for smaller batches. A first layer of Gaussian units takes at most 30 / √(weights)
-            of it.
+            of it. If a new RBM's data has distant clusters, a trial on held-out rows may choose a sixteenth.
         joint_lr: The same for up-down training; by default 0.005, and less for smaller batches.
         weight_decay: The L2 penalty; by default 0.01 √(visible × hidden units) / rows, and at least 1e-4. For a new
             model and a run of 100 epochs and 1,000 steps or more, short trials on held-out rows choose it from there.
+            If it is given, there are no trials.
         eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage;
             by default 30.
         optimizer: A function that takes a list of parameters and returns any optimizer for them, wrapped or not. It is

@@ -1,29 +1,31 @@
-"""Choosing the weight decay on held-out rows, by short runs of the first layer."""
+"""Choosing the learning rate and the weight decay on held-out rows, by short runs of the first layer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Backend
-from .._processes import ProcessGroup
 from .._progress import Bar
 from .._seeds import derive_generator, derive_seed
 from ..nn import DBN, RBM
+from ..nn._belief_net import layer_stage
 from ._balance import LONG_RUN
 from ._held_out import held_out_likelihood
 from ._schedule import Blocks
 from ._settings import Settings
 from ._shares import Effort
-from ._stages import working_copy
+from ._stages import build_stage, working_copy
 
 _LEAST_EPOCHS = 100
 _LEAST_ROWS = 30
 _HELD_OUT_FRACTION = 0.15
 _MOST_HELD_OUT = 1000
+_MOST_ROWS_FOR_LR = 20_000  # They are copied.
 _TRIAL_FRACTION = 1 / 3  # Of the epochs.
 _MOST_TRIAL_STEPS = 4000
 _TRIAL_SWEEPS = 5  # By the end of a trial.
@@ -36,13 +38,34 @@ _FACTOR = 3.0
 _MOST_RISES = 6
 _MOST_FALLS = 3
 _NOISE = 0.05  # In nats. Within it the larger decay is preferred, as its chains mix better.
+# Each step at the usual rate moves the shares of distant clusters by whole nats, and that noise wears the weights away.
+_CALM_FRACTION = 1 / 16
+_GAP_EXAMPLES = 1000
 
 
-def is_worth_trying(model: RBM | DBN, rows: Rows, settings: Settings, processes: ProcessGroup) -> bool:
-    """Say whether the run is long, on few rows, and starts anew. A trained model may have seen the held-out ones."""
-    is_long = settings.epochs >= _LEAST_EPOCHS and Blocks(settings, settings.epochs).steps >= LONG_RUN
-    has_rows = min(processes.gather(len(_weighty(rows)))) >= _LEAST_ROWS
-    return is_long and has_rows and model._is_new()
+def worth_trying(
+    model: RBM | DBN, rows: Rows, settings: Settings, backend: Backend, left_out: Collection[str]
+) -> list[str]:
+    """Return the names of the settings that trials should choose. A trained model may have seen the held-out rows.
+
+    The decay is tried if each row is visited often enough to be memorised, and the rate if there are distant clusters.
+    """
+    is_long = Blocks(settings, settings.epochs).steps >= LONG_RUN
+    has_rows = min(backend.processes.gather(len(_weighty(rows)))) >= _LEAST_ROWS
+    if not ("weight_decay" in left_out and is_long and has_rows and model._is_new()):
+        return []
+    names = ["weight_decay"] if settings.epochs >= _LEAST_EPOCHS else []
+    if "lr" in left_out and len(model.sizes) == 2 and _has_distant_clusters(model, rows, settings, backend):
+        return ["lr", *names]
+    return names
+
+
+@torch.inference_mode(False)
+def _has_distant_clusters(model: RBM | DBN, rows: Rows, settings: Settings, backend: Backend) -> bool:
+    backend.reseed(derive_seed(settings.seed, "gaps", backend.processes.rank))
+    stage = build_stage(layer_stage(0), working_copy(model, backend), backend, settings)
+    stage.start(rows, _GAP_EXAMPLES)
+    return stage.clustering is not None and stage.clustering.gap > settings.distant_gap
 
 
 def _weighty(rows: Rows) -> Tensor:
@@ -50,11 +73,12 @@ def _weighty(rows: Rows) -> Tensor:
     return torch.arange(len(rows), device="cpu") if rows.weights is None else rows.weights.nonzero()[:, 0]
 
 
-class DecayTrials:
-    """Runs of the first layer as an RBM, which `train` makes, on the rows that are not held out."""
+class Trials:
+    """Runs of the first layer as an RBM, which `train` makes, on rows that are not held out, to choose `names`."""
 
     def __init__(
         self,
+        names: Collection[str],
         model: RBM | DBN,
         rows: Rows,
         validation: Rows | None,
@@ -62,6 +86,7 @@ class DecayTrials:
         backend: Backend,
         train: Callable[[RBM, Rows, Settings], None],
     ) -> None:
+        self.names = names
         self.model = model
         self.backend = backend
         self.train = train
@@ -72,7 +97,8 @@ class DecayTrials:
             shuffle = indices[torch.randperm(len(indices), generator=generator, device="cpu")]
             held_out = min(int(_HELD_OUT_FRACTION * len(indices)), _MOST_HELD_OUT)
             self.validation = rows.subset(shuffle[:held_out])
-            self.rows = rows.subset(shuffle[held_out:].sort().values)
+            stop = None if "weight_decay" in names else held_out + _MOST_ROWS_FOR_LR
+            self.rows = rows.subset(shuffle[held_out:stop].sort().values)
         else:
             self.validation = validation
             self.rows = rows
@@ -89,25 +115,33 @@ class DecayTrials:
             records=1,
         )
 
-    def choose(self, progress: bool) -> float:
-        """Return the decay for the whole run, on all the rows."""
-        with Bar(desc="choosing weight_decay", unit="trial", leave=False, disable=not progress) as bar:
+    def choose(self, progress: bool) -> Settings:
+        """Return the settings for the whole run, on all the rows, with the best values for those that are named."""
+        names = self.names
+        lr = self.whole.lr
+        start = self.whole.weight_decay
+        with Bar(desc=f"choosing {' and '.join(names)}", unit="trial", leave=False, disable=not progress) as bar:
 
-            def score(weight_decay: float) -> float:
-                bar.set_postfix_str(f"trying {weight_decay:.2g}")
-                value = self._score(weight_decay)
+            @cache
+            def score(lr: float, weight_decay: float) -> float:
+                bar.set_postfix_str(f"trying lr={lr:.2g}, weight_decay={weight_decay:.2g}")
+                value = self._score(replace(self.settings, lr=lr, weight_decay=weight_decay))
                 bar.update()
                 return value
 
-            best = best_decay(score, self.whole.weight_decay) * self.settings.rows / self.whole.rows
-        trial, whole = (each.lr * Blocks(each, each.epochs).steps / 2 for each in (self.settings, self.whole))
-        return best + min(best, _EARLY_STOPPING * (1 / trial - 1 / whole))
+            if "lr" in names and score(lr, start) < score(_CALM_FRACTION * lr, start) + _NOISE:
+                lr *= _CALM_FRACTION
+            if "weight_decay" not in names:
+                return replace(self.whole, lr=lr)
+            best = best_decay(partial(score, lr), start) * self.settings.rows / self.whole.rows
+        trial, whole = (lr * Blocks(each, each.epochs).steps / 2 for each in (self.settings, self.whole))
+        return replace(self.whole, lr=lr, weight_decay=best + min(best, _EARLY_STOPPING * (1 / trial - 1 / whole)))
 
-    def _score(self, weight_decay: float) -> float:
+    def _score(self, settings: Settings) -> float:
         rbm = self._first_layer()
-        self.train(rbm, self.rows, replace(self.settings, weight_decay=weight_decay))
-        self.backend.reseed(derive_seed(self.settings.seed, "trial", self.backend.processes.rank))
-        sweeps = math.ceil(_SCORING_FRACTION * Blocks(self.settings, self.settings.epochs).steps)
+        self.train(rbm, self.rows, settings)
+        self.backend.reseed(derive_seed(settings.seed, "trial", self.backend.processes.rank))
+        sweeps = math.ceil(_SCORING_FRACTION * Blocks(settings, settings.epochs).steps)
         return held_out_likelihood(rbm, self.validation, self.backend, Effort(_SCORING_CHAINS, sweeps)).value
 
     @torch.inference_mode(False)
