@@ -1,5 +1,6 @@
 """Where the modes of an RBM are: where its data was, and wherever else chains find mass."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -29,10 +30,10 @@ _WITHOUT_SUMMARY = _Effort(scouts=384, components=32)
 
 
 class Survey(NamedTuple):
-    """A `base` that covers the modes, and the share of the model's mass that is `astray`, far from its data."""
+    """A `base` that covers the modes, and a test of which states `are_astray`, far from the model's data."""
 
     base: Base
-    astray: float
+    are_astray: Callable[[States], Tensor]
 
 
 def survey(annealer: Annealer, summary: Mixture | None, steps: int) -> Survey:
@@ -43,20 +44,28 @@ def survey(annealer: Annealer, summary: Mixture | None, steps: int) -> Survey:
     if summary is None:
         found = _base_around(annealer, scouts, effort.components)
         shares = _weigh(annealer, found, steps)
-        return Survey(_without_negligible(Base(found.fields, (found.shares + shares) / 2), shares), 0.0)
+        return Survey(_without_negligible(Base(found.fields, (found.shares + shares) / 2), shares), _none_astray)
 
     known = Base.of(summary, annealer.units, backend)
     typical = annealer.gibbs(annealer.draw_from(known, 2 * effort.scouts)[0], _SETTLING_SWEEPS)
-    is_astray = _coverage(annealer, scouts, known) < _coverage(annealer, typical, known).min()
+    least_coverage = _coverage(annealer, typical, known).min()
+
+    def are_astray(visible: States) -> Tensor:
+        return _coverage(annealer, visible, known) < least_coverage
+
+    is_astray = are_astray(scouts)
     if not is_astray.any():
-        return Survey(known, 0.0)
+        return Survey(known, are_astray)
     found = _base_around(annealer, backend.take(scouts, is_astray.nonzero()[:, 0]), effort.components)
     fields = torch.cat([known.fields, found.fields])
     shares = _weigh(annealer, Base(fields, torch.full_like(fields[:, 0], 1 / len(fields))), steps)[len(known.fields) :]
-    astray = float(shares.sum())
-    known_share = max(1 - astray, _LEAST_KNOWN_SHARE)
+    known_share = max(1 - float(shares.sum()), _LEAST_KNOWN_SHARE)
     base = Base(fields, torch.cat([known.shares * known_share, shares]))
-    return Survey(_without_negligible(base, torch.cat([torch.ones_like(known.shares), shares])), astray)
+    return Survey(_without_negligible(base, torch.cat([torch.ones_like(known.shares), shares])), are_astray)
+
+
+def _none_astray(visible: States) -> Tensor:
+    return torch.zeros(len(visible), dtype=torch.bool, device="cpu")
 
 
 def _scattered(annealer: Annealer, count: int, sweeps: int) -> States:
