@@ -133,6 +133,9 @@ class Trials:
                 lr *= _CALM_FRACTION
             if "weight_decay" not in names:
                 return replace(self.whole, lr=lr)
+            # A decay wears the start away too, so at the lower rate it is raised only for an evident gain.
+            if lr < self.whole.lr and score(lr, _FACTOR * start) < score(lr, start) + _NOISE:
+                return replace(self.whole, lr=lr)
             best = best_decay(partial(score, lr), start) * self.settings.rows / self.whole.rows
         trial, whole = (lr * Blocks(each, each.epochs).steps / 2 for each in (self.settings, self.whole))
         return replace(self.whole, lr=lr, weight_decay=best + min(best, _EARLY_STOPPING * (1 / trial - 1 / whole)))
