@@ -6,6 +6,7 @@ import torch
 from enumeration import MOST_STANDARD_ERRORS
 
 from torchstoch._data.weights import Repeats
+from torchstoch._seeds import derive_generator
 from torchstoch.nn import DBN, RBM, SigmoidBeliefNet
 from torchstoch.training import _checkpoint, fit
 
@@ -30,6 +31,7 @@ def test_fractional_weights_are_sampled_in_proportion():
     assert not torch.isin(rows, torch.tensor([1, 4])).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e9])
 def test_weights_on_any_scale_set_the_columns_rates(scale):
     weights = scale * (1 + 2 * DATA[:, 0])
@@ -60,15 +62,13 @@ def test_a_run_with_gaps_resumes_exactly(tmp_path, monkeypatch, backend):
 
 
 def exact_known_pseudo_likelihood(rbm, rows, known):
-    """Each known value is predicted from the row's known values in the other folds, which are dealt at random."""
+    """The history deals the values into five folds, and predicts the first from the known values of the others."""
     states, probabilities = torch.tensor(enumeration.states(8)), torch.tensor(enumeration.marginal(rbm))
-    folds = torch.randint(5, rows.shape)
+    is_scored = torch.randint(5, rows.shape, generator=derive_generator(0, "folds")) == 0
     agrees = rows[:, None] == states
-    total = 0
-    for column in range(8):
-        fits = (agrees | ~(known & (folds != folds[:, [column]]))[:, None]).all(2) * probabilities
-        total += ((fits * agrees[..., column]).sum(1) / fits.sum(1)).log()[known[:, column]].sum()
-    return float(total) / len(rows)
+    fits = (agrees | ~(known & ~is_scored)[:, None]).all(2) * probabilities
+    terms = ((fits[..., None] * agrees).sum(1) / fits.sum(1, keepdim=True)).log()
+    return float(terms[known & is_scored].mean() * known.sum()) / len(rows)
 
 
 def test_validation_may_have_gaps_and_is_scored_on_what_is_known():
@@ -82,10 +82,10 @@ def test_validation_may_have_gaps_and_is_scored_on_what_is_known():
 
     rbm, scores, last = train(validation=held_out.where(known, torch.nan))
     assert scores == train(validation=held_out.where(known, 1), validation_mask=known)[1]
-    exact = torch.tensor([exact_known_pseudo_likelihood(rbm, held_out, known) for _ in range(20)])
-    margin = MOST_STANDARD_ERRORS * float(exact.std())
-    assert scores[last["kept_epoch"]] == pytest.approx(float(exact.mean()), abs=margin)
-    assert scores[min(scores)] < exact.mean() - margin
+    exact = exact_known_pseudo_likelihood(rbm, held_out, known)
+    margin = 0.1  # For the few chains that stand in for the sum over the gaps.
+    assert scores[last["kept_epoch"]] == pytest.approx(exact, abs=margin)
+    assert scores[min(scores)] < exact - margin
 
 
 @pytest.mark.slow
