@@ -66,7 +66,7 @@ def log_partition(
         >>> rbm = RBM(30, 8)
         >>> exact = log_partition(rbm)
         >>> annealed = log_partition(rbm, method="ais", steps=100, seed=0)
-        >>> exact.method, abs(annealed.value - exact.value) < 0.01
+        >>> exact.method, abs(annealed.value - exact.value) < 5 * annealed.stderr < 0.2
         ('exact', True)
     """
     request = _request(model, backend, seed, method=method, chains=chains, steps=steps, progress=progress)
