@@ -72,7 +72,7 @@ def triton_device():
     return torch.empty(0, device="cuda" if HAS_CUDA else "cpu").device
 
 
-@pytest.fixture(params=["numba", "torch", "triton", "graphs", *ON_CUDA])
+@pytest.fixture(params=["numba", "torch", pytest.param("triton", marks=pytest.mark.slow), "graphs", *ON_CUDA])
 def engine(request):
     """Each back end, on each device that it has."""
     name, _, device = request.param.partition("-")

@@ -166,6 +166,7 @@ def test_a_step_that_a_graph_would_freeze_is_not_replayed(draw, cause):
     assert draws[..., 0].cpu().unique().numel() == 10
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_any_gpu")
 @pytest.mark.filterwarnings("ignore:.* the optimum")
 @pytest.mark.parametrize("method", ["auto", "sgd", linear.SGD.pegasos(0.01)], ids=["auto", "sgd", "pegasos"])
@@ -178,6 +179,7 @@ def test_an_svm_is_as_good_as_on_a_cpu(method):
     assert solution.objective == pytest.approx(linear.svm(table, labels, **options).objective, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_any_gpu")
 @pytest.mark.parametrize("l2", [None, 0.02], ids=["variational", "sgd"])
 def test_low_rank_repeats_with_a_seed(l2):

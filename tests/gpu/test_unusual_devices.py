@@ -27,6 +27,7 @@ def two_clusters(rows=80):
     return (torch.rand(rows, 12) < 0.03 + 0.94 * (torch.arange(rows) % 2)[:, None]).float()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "units",
     [{}, {"visible": "gaussian"}, {"visible": ["categorical", "binary", "gaussian"] * 4, "categories": 2}],

@@ -34,6 +34,7 @@ def test_ais_matches_the_exact_sum(sizes, with_data, backend):
     assert abs(estimate.value - log_partition(rbm).value) < MOST_STANDARD_ERRORS * estimate.stderr < 0.25
 
 
+@pytest.mark.slow
 def test_the_standard_error_is_the_spread_over_seeds():
     rbm = randomised(RBM(40, 10), scale=0.5)
     truth = log_partition(rbm).value
@@ -68,6 +69,7 @@ def test_a_mode_far_from_the_data_is_found(hidden_bias):
         assert abs(estimate.value - truth) < MOST_STANDARD_ERRORS * estimate.stderr < 1
 
 
+@pytest.mark.slow
 def test_the_defaults_find_the_published_value(reference):
     rbm = RBM(784, 500)
     with np.load(reference / "rbm" / "cd25_500.npz") as published:

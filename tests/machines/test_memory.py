@@ -67,6 +67,7 @@ class Nominal(Endless):
         return 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda data: data, lambda data: DataLoader(data, 10)], ids=["bare", "loader"])
 @pytest.mark.parametrize("kind", [Endless, Nominal])
 @pytest.mark.parametrize("columns", [2, 50_000])

@@ -41,6 +41,7 @@ def given(other):
     return lambda x: Normal(PAIR.mean[1 - other] + 0.8 * (x[:, other] - PAIR.mean[other]), 0.6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel",
     [
@@ -193,6 +194,7 @@ def test_sgld_finds_a_conjugate_posterior_from_batches(regression):
     assert fits(weights.detach()[:, 1], law)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [mcmc.Metropolis(), mcmc.HMC()], ids=repr)
 @pytest.mark.parametrize(("chains", "size"), [(1, 3), (4, 10), (64, 300)])
 def test_tuning_copes_with_unequal_scales_and_few_chains_or_many_coordinates(kernel, chains, size):

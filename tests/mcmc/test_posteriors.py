@@ -54,6 +54,7 @@ def gauss_mix(data):
     return log_prob, {"low": (), "gap": (), "sigma": (2,), "theta": ()}, lambda x: [means(x), x["sigma"], x["theta"]]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the chains have not mixed")
 @pytest.mark.parametrize("model", [eight_schools, kidiq, sblrc, gauss_mix])
 @pytest.mark.parametrize(("kernel", "draws"), [(mcmc.HMC(), 400), (mcmc.Metropolis(), 3000)], ids=["HMC", "Metropolis"])

@@ -55,6 +55,7 @@ def test_a_seed_repeats_a_run_and_resuming_is_exact(kernel, device, tmp_path, mo
         run(lambda x: standard(x - 1), checkpoint=path)
 
 
+@pytest.mark.slow
 @each_kernel
 @short_runs
 def test_nan_part_way_is_rejected_counted_and_shown(kernel):

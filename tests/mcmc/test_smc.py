@@ -41,6 +41,7 @@ class Regression:
         return MultivariateNormal(mean, precision_matrix=precision)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "kernel"), [(20, None), (3, mcmc.NUTS()), (3, mcmc.Metropolis()), (3, "gibbs")], ids=repr
 )

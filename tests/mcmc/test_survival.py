@@ -28,6 +28,7 @@ def by_cholesky(covariance, y):
     return standard(whitened) - factor.diagonal(dim1=1, dim2=2).log().sum(1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:log_prob or its gradient")
 @pytest.mark.parametrize(
     ("density", "kernel", "chains"), [(by_distribution, mcmc.HMC(), 32), (by_cholesky, mcmc.NUTS(), 4)]
@@ -104,6 +105,7 @@ def test_exact_draws_of_a_spiked_gamma_are_not_restarted(has_gradient):
     assert abs(trace.mean() - 0.05) < MOST_STANDARD_ERRORS * trace.mcse()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [mcmc.HMC(), mcmc.NUTS()], ids=repr)
 def test_a_badly_scaled_regression_converges_in_float32_on_four_chains(kernel, reference):
     published = json.loads((reference / "hard-posteriors" / "earn_height.json").read_text())
@@ -138,6 +140,7 @@ def unequal_modes(x):
     return torch.logaddexp(narrow, math.log(0.25) + standard(x + 3))
 
 
+@pytest.mark.slow
 def test_a_ladder_tunes_itself_and_one_without_round_trips_warns():
     initial = torch.full((64, 5), -3.0)
     with pytest.warns(UserWarning, match="round trips.*lowest swap rate is 0.0.*leave out temperatures="):

@@ -69,6 +69,7 @@ def test_ordered_vectors_are_order_statistics(positive):
     assert not fits(uniform[:, 0], stats.beta(1, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:log_prob or its gradient")
 def test_a_covariance_matrix_is_wishart():
     scale = torch.tensor([[1.0, 5.0, 0.0], [5.0, 100.0, 0.0], [0.0, 0.0, 0.01]]).double()

@@ -80,6 +80,7 @@ def test_likelihoods_match(model, sizes, backend):
         assert abs(estimate.value - truth.mean()) < 1e-5 + MOST_STANDARD_ERRORS * estimate.stderr < 0.2
 
 
+@pytest.mark.slow
 def test_gaps_are_summed_out_and_filled_in(model, sizes, backend):
     rows, known = every_row(sizes), np.arange(len(sizes)) == 1
     matches = rows[:, 1] == 1
@@ -114,6 +115,7 @@ def test_the_gradients_are_autograds(sizes, backend):
     torch.testing.assert_close(found, weight.grad, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["RBM", "DBN", "PCD", "gaps"])
 def test_clusters_are_learned(way, backend, tmp_path):
     sizes, generator = [3, None, 4, 3], np.random.default_rng(0)
@@ -166,6 +168,7 @@ def test_real_columns_mix_with_the_others():
         assert p_value(samples[:, :1], [3], weights @ softmax(fields[:, :3], 1)) > LEAST_P_VALUE
 
 
+@pytest.mark.slow
 def test_a_mixed_table_is_learned_in_its_own_units():
     groups = torch.randint(3, (6000,))
     data = torch.stack([groups, 5e4 + 3e3 * groups + 1e3 * torch.randn(6000), groups == 1], 1)

@@ -115,6 +115,7 @@ def test_the_learners_gradient_for_the_sd_is_autograds():
     torch.testing.assert_close(rbm.gaussian.log_sd.grad, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [[3, 8], [3, 8, 4]])
 def test_the_defaults_learn_clusters_and_their_spread_in_any_units(sizes, device, tmp_path):
     scale, shift = torch.tensor([1e-3, 1.0, 1e4]), torch.tensor([0.0, 500.0, -1e5])
@@ -160,6 +161,7 @@ def test_a_rate_that_is_too_high_is_reported_unless_the_model_survives_it():
     assert all("lr=0.07, so lower it" in report for report in reports)
 
 
+@pytest.mark.slow
 def test_constant_and_two_valued_columns_keep_a_positive_sd():
     data = torch.cat([torch.randn(500, 2), torch.full((500, 1), 7.0), torch.rand(500, 1).round()], 1)
     fit(rbm := RBM(4, 6, visible="gaussian"), data, epochs=600, seed=0, progress=False)
@@ -189,6 +191,7 @@ def test_a_column_whose_mean_dwarfs_its_spread_keeps_the_spread():
     assert rbm.gaussian.sd[2].item() == pytest.approx(5, rel=0.2)
 
 
+@pytest.mark.slow
 def test_it_learns_to_fill_gaps_from_rows_with_gaps():
     data, test = clusters(2500), clusters(500)
     known = torch.rand(data.shape) < 0.8

@@ -64,6 +64,7 @@ def test_a_bad_mask_is_refused(mask, message):
         RBM(6, 4).impute(ROW.expand(2, -1), mask)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [lambda: RBM(12, 8), lambda: DBN([12, 8, 6])], ids=["RBM", "DBN"])
 def test_training_on_gaps_nearly_matches_whole_rows_and_beats_filling_with_means(build, backend):
     patterns = 0.1 + 0.8 * torch.eye(3).repeat_interleave(4, 1)

@@ -45,6 +45,7 @@ def test_samples_of_a_label_and_the_likelihood_match_enumeration(device):
     assert abs(estimate.value - truth) < MOST_STANDARD_ERRORS * estimate.stderr < 0.1
 
 
+@pytest.mark.slow
 def test_a_labelled_net_learns_to_draw_and_to_name_each_class(backend, tmp_path):
     (data, labels), dbn = examples(5000), DBN([12, 10, 12], classes=3)
     fit(dbn, data, labels=labels.numpy(), epochs=40, validation=data, seed=0, progress=False, backend=backend)

@@ -217,6 +217,7 @@ def test_eval_gives_the_average_and_allows_no_step():
         optimizer.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"weight_decay": 0.1, "maximize": True}, {"weight_decay": 0.1, "decoupled_weight_decay": True}]
 )

@@ -4,6 +4,7 @@ import pytest
 import torchstoch
 
 
+@pytest.mark.slow
 def test_the_sampled_net_beats_independent_pixels_and_can_complete_digits(run_recipe, tmp_path):
     flags = "--hidden", "20", "5", "--epochs", "12", "--rows", "1000", "--test-rows", "50", "--ais-steps", "50"
     metrics = run_recipe("mnist-sbn", *flags, pictures=["data", "features", "uncertainty", "samples", "training"])
@@ -19,6 +20,7 @@ def test_the_sampled_net_beats_independent_pixels_and_can_complete_digits(run_re
     assert max(errors["model"], errors["nearest_neighbours"]) < errors["pixel_mean"]
 
 
+@pytest.mark.slow
 def test_the_classifier_improves_with_labels(run_recipe):
     flags = "--hidden", "40", "--epochs", "1", "--fine-epochs", "1"
     metrics = run_recipe("mnist-classifier", *flags, pictures=["mistakes", "labels", "digits"])

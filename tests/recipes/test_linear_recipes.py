@@ -7,6 +7,7 @@ import pytest
 LINES = [f"{label} 1:{label * (1 + index % 3)} 4:0.{index}" for index, label in enumerate([1, -1] * 10)]
 
 
+@pytest.mark.slow
 def test_averaging_helps_pegasos_on_mnist(run_recipe):
     metrics = run_recipe("pegasos", "--epochs", "2", pictures=["pegasos"])
     assert (
@@ -60,6 +61,7 @@ def test_a_file_that_cannot_be_fitted_gets_one_line(run_recipe, tmp_path, monkey
         run_recipe("pegasos", "--data", str(tmp_path / name), pictures=[])
 
 
+@pytest.mark.slow
 def test_completion_beats_the_noise(run_recipe):
     metrics = run_recipe("matrix-completion", pictures=["completion"])
     assert metrics["test_rmse"] < metrics["noise"]
@@ -70,6 +72,7 @@ def test_the_warm_start_saves_iterations(run_recipe):
     assert iterations["from one AdaGrad pass"][0] < iterations["from zero"][0]
 
 
+@pytest.mark.slow
 def test_each_family_has_its_rate(run_recipe):
     slopes = run_recipe("convergence-rates", pictures=["rates"])["slopes"]
     assert slopes["SVRG"]["gap"] < slopes["gradient descent"]["gap"] < -0.1

@@ -95,6 +95,7 @@ def test_the_bare_command_lists_the_recipes(monkeypatch, capsys):
         main()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "auto-sgd"])
 def test_each_optimizer_trains_and_is_part_of_the_run(run, tmp_path, optimizer):
     run("--optimizer", optimizer, "--epochs", "100")

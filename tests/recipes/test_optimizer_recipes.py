@@ -1,6 +1,7 @@
 import pytest
 
 
+@pytest.mark.slow
 def test_step_sizes_shows_the_ball_and_the_gain_from_decay(run_recipe):
     curves = run_recipe("step-sizes", "--steps", "1000", pictures=["step-sizes"])["curves"]
     last = {label: curve["gap"][-1] for group in curves.values() for label, curve in group.items()}
@@ -9,6 +10,7 @@ def test_step_sizes_shows_the_ball_and_the_gain_from_decay(run_recipe):
     assert last["0.3 1"] / last["0.3 16"] == pytest.approx(16, rel=0.5)
 
 
+@pytest.mark.slow
 def test_mnist_optimizers_learns_the_digits(run_recipe):
     flags = ["--epochs", "1", "--optimizers", "auto-sgd", "sgd-averaged"]
     errors = run_recipe("mnist-optimizers", *flags, pictures=["optimizers"])["test_error"]

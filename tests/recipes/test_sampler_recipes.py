@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 
 def test_tuned_steps_are_best(run_recipe):
@@ -6,6 +7,7 @@ def test_tuned_steps_are_best(run_recipe):
     assert metrics["tuned"]["ess"] > 5 * max(metrics[name]["ess"] for name in ("too narrow", "too wide"))
 
 
+@pytest.mark.slow
 def test_the_error_bars_cover_the_truth_and_the_optimizers_answer(run_recipe):
     metrics = run_recipe("bayesian-regression", pictures=["regression", "trace"])
     for name in ("truth", "optimizer"):
@@ -22,6 +24,7 @@ def test_cooling_about_right_ends_highest(run_recipe):
     )
 
 
+@pytest.mark.slow
 def test_the_evidence_picks_the_true_degree(run_recipe):
     metrics = run_recipe("model-comparison", "--degree", "5", "--particles", "500", pictures=["evidence"])
     assert metrics["chosen_degree"] == 3

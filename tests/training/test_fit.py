@@ -23,6 +23,7 @@ def independent_log_likelihood(train, test):
     return float(torch.distributions.Bernoulli(rates).log_prob(test).sum(1).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: RBM(8, 8), lambda: DBN([8, 8, 6, 6])])
 def test_a_small_distribution_is_learned(make, backend):
     teacher, model = enumeration.teacher(), make()
@@ -70,6 +71,7 @@ def test_constant_columns_and_very_sparse_data_stay_finite(backend):
     assert log_likelihood(rbm, data).value > independent_log_likelihood(data, data) - 0.1
 
 
+@pytest.mark.slow
 def test_joint_training_improves_on_pre_training(digits):
     dbn, test = DBN([784, 64, 32, 16]), datasets.binarize(digits[-500:], seed=0)
     fit(dbn, digits[:20_000], epochs=6, joint_epochs=0, seed=0, progress=False)

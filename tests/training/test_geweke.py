@@ -71,6 +71,7 @@ def largest_drift(backend, chains):
     return np.abs(np.mean(changes, 0) / stats.sem(changes)).max()
 
 
+@pytest.mark.slow
 def test_the_sweep_keeps_the_joint_distribution(backend):
     assert largest_drift(backend, 600) < MOST_STANDARD_ERRORS
 

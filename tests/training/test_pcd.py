@@ -203,6 +203,7 @@ def test_divergence_is_reported():
         fit(RBM(8, 4), DATA, optimizer=make, epochs=2, progress=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_fit_learns_with_any_optimizer(name):
     fit(dbn := DBN([8, 8, 6]), DATA, optimizer=OPTIMIZERS[name], epochs=50, batch_size=250, seed=0, progress=False)

@@ -39,6 +39,7 @@ def test_results_do_not_depend_on_the_thread_count(set_threads):
         torch.testing.assert_close(other[-1], results[0][-1], rtol=1e-12, atol=0)
 
 
+@pytest.mark.slow
 def test_threads_that_share_out_the_weights_draw_as_those_that_share_out_the_chains(set_threads):
     start, data, results = randomised(RBM(700, 420), scale=0.1), torch.rand(200, 700), []
     for threads in (1, 2, 5, 40):

@@ -15,6 +15,7 @@ from torchstoch.likelihood import log_likelihood, log_partition
 from torchstoch.nn import DBN, RBM
 
 
+@pytest.mark.slow
 def test_annealing_across_blocks_finds_the_exact_sum(triton_device, monkeypatch):
     monkeypatch.setattr("torchstoch._kernels.belief_nets.cuda.machines._TAPE_STEPS", 4)
     monkeypatch.setattr("torchstoch._modes.survey._SCOUT_SWEEPS", 2)
