@@ -15,7 +15,7 @@ from ..nn._belief_net import BeliefNet
 from ._settings import Constants
 
 _FRESH_FACTOR = 2  # A chain that starts anew needs so many times the sweeps of one that persists.
-_LOOKS = 16
+_LOOKS = 32
 FOLDS = 5
 _MOST_KNOWN_FOR_A_POOL = 0.5  # As a fraction. With more, the known values choose a chain's mode by themselves.
 _SCORING_DRAWS = 256
@@ -130,4 +130,7 @@ def _log_probability(
         _, hidden = filler.sweep(data, clamped, hidden, 1)
         fields = backend.cast(model._visible_fields(backend.to_tensor(hidden, model._widths()[1])))
         looks.append(units.log_prob(fields, truth).take(true_units))
-    return float((torch.stack(looks).logsumexp(0) - math.log(_LOOKS)).sum())
+    # The logarithm of a short mean is too low, and more so for a sharper model. The jackknife removes most of that.
+    halves = torch.stack(looks).unflatten(0, (2, -1)).logsumexp(1) - math.log(_LOOKS / 2)
+    whole = halves.logsumexp(0) - math.log(2)
+    return float((2 * whole - halves.mean(0)).sum())
