@@ -37,7 +37,8 @@ _EARLY_STOPPING = 0.015
 _FACTOR = 3.0
 _MOST_RISES = 6
 _MOST_FALLS = 3
-_NOISE = 0.05  # In nats. Within it the larger decay is preferred, as its chains mix better.
+_NOISE = 0.05  # In nats. Within it the larger decay is preferred, as its chains mix better,
+_MOST_COST_A_COLUMN = 1e-3  # but a narrow table has few nats to give away.
 # Each step at the usual rate moves the shares of distant clusters by whole nats, and that noise wears the weights away.
 _CALM_FRACTION = 1 / 16
 _GAP_EXAMPLES = 1000
@@ -136,7 +137,8 @@ class Trials:
             # A decay wears the start away too, so at the lower rate it is raised only for an evident gain.
             if lr < self.whole.lr and score(lr, _FACTOR * start) < score(lr, start) + _NOISE:
                 return replace(self.whole, lr=lr)
-            best = best_decay(partial(score, lr), start) * self.settings.rows / self.whole.rows
+            cost = min(_NOISE, _MOST_COST_A_COLUMN * self.model.sizes[0])
+            best = best_decay(partial(score, lr), start, cost) * self.settings.rows / self.whole.rows
         trial, whole = (lr * Blocks(each, each.epochs).steps / 2 for each in (self.settings, self.whole))
         return replace(self.whole, lr=lr, weight_decay=best + min(best, _EARLY_STOPPING * (1 / trial - 1 / whole)))
 
@@ -162,8 +164,11 @@ class Trials:
         return rbm
 
 
-def best_decay(score: Callable[[float], float], start: float) -> float:
-    """Return the decay at which `score` peaks, by steps up or down from `start` and a parabola through the best."""
+def best_decay(score: Callable[[float], float], start: float, cost: float = _NOISE) -> float:
+    """Return the decay at which `score` peaks, by steps up or down from `start` and a parabola through the best.
+
+    A larger decay is taken if it scores within `cost` of the best.
+    """
     scores = {0: score(start)}
 
     def at(rung: int) -> float:
@@ -172,7 +177,7 @@ def best_decay(score: Callable[[float], float], start: float) -> float:
         return scores[rung]
 
     rung = 0
-    while rung < _MOST_RISES and at(rung + 1) > max(scores.values()) - _NOISE:
+    while rung < _MOST_RISES and at(rung + 1) > max(scores.values()) - cost:
         rung += 1
     if rung == 0:
         while rung > -_MOST_FALLS and at(rung - 1) > at(rung) + _NOISE:
