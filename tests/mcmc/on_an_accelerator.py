@@ -233,4 +233,4 @@ def test_a_tuned_step_stays_on_the_device_and_never_waits_for_it(kernel, simulat
     state, info = kernel.step(kernel.init(log_prob, initial))
     assert {each.device for each in tree_leaves((state.position, state.log_prob, info.acceptance))} == {DEVICE}
     with without_validation():
-        simulation.capture(lambda: kernel.step(state), DEVICE)
+        simulation.capture(lambda: kernel.step(state), DEVICE, None)

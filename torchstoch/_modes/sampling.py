@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import check_count, check_number
+from .._checks import check_count, check_number, has_values
 from .._kernels.belief_nets.interface import Backend, States
 from .._units import Units, Weights
 from .._warn import warn
@@ -47,7 +47,7 @@ def sample_fields(
     weight = backend.cast(weights.weight) * factor
     visible_bias = backend.cast(weights.input_bias) * factor
     hidden_bias = backend.cast(weights.bias) / request.temperature
-    if weight.is_meta:  # There are shapes, and no values to weigh.
+    if not has_values(weight):  # There are shapes, and no values to weigh.
         return units, visible_bias.expand(request.size, -1)
     with torch.autocast(backend.device.type, enabled=False):
         annealer = Annealer(backend, Weights(weight, hidden_bias, visible_bias), units, request.progress)

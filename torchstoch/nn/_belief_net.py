@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count, check_finite, check_room, memory_advice
+from .._checks import check_count, check_finite, check_room, has_values, memory_advice
 from .._data.frames import is_frame
 from .._data.rows import Rows, as_table, check_row_order
 from .._data.schema import Schema, schema_for_units
@@ -128,7 +128,8 @@ class BeliefNet(nn.Module, ABC):
     def _check_room_for_samples(self, count: int) -> None:
         """Each chain has the fields, the means and the states of the widest layer, and some weights and indices."""
         size = count * (3 * max(self._widths()) * self._like.element_size() + 64)
-        check_room(f"count={count:,}", size, self._like.device, "draw fewer at a time, in several calls")
+        if has_values(self._like):
+            check_room(f"count={count:,}", size, self._like.device, "draw fewer at a time, in several calls")
 
     def _backend(self, name: str, generator: torch.Generator | None = None) -> Backend:
         self._check()
