@@ -15,7 +15,9 @@ from .launching import Launcher, flat_tile, grid
 
 STATES = torch.float16
 _NARROWEST_TILE = 32
-_WIDEST_ANNEALING_TILE = 64  # Its kernel holds the most for each unit, and with wider tiles spills its registers.
+# The kernels that sum logarithms hold the most for each unit, and spill their registers beyond these limits.
+_WIDEST_SUMMING_TILE = 64
+_LARGEST_FOUR_WARP_SUM = 2048
 
 
 def padded(width: int) -> int:
@@ -78,8 +80,10 @@ class TritonLayer(Layer):
         rows = len(inputs)
         units = len(self.bias)
         tile = self.launch.tile(rows, units)
-        if kernel is sampling.anneal:
-            tile["COLUMNS"] = min(tile["COLUMNS"], _WIDEST_ANNEALING_TILE)
+        if kernel is sampling.anneal or kernel is sampling.score:
+            tile["COLUMNS"] = min(tile["COLUMNS"], _WIDEST_SUMMING_TILE)
+            if tile["ROWS"] * tile["COLUMNS"] > _LARGEST_FOUR_WARP_SUM:
+                tile["num_warps"] = 8
         product = (check_states(inputs, self.inputs), self.weight, self.bias)
         sizes = (rows, self.inputs, units)
         self.launch(kernel, grid(rows, units, tile), *product, *arguments, *sizes, DOWNWARD=self.downward, **tile)
