@@ -58,10 +58,9 @@ def sample_fields(
 def _sample_hidden(annealer: Annealer, summary: Mixture | None, count: int, steps: int | None) -> States:
     base, _ = survey(annealer, summary, max(1, (steps or _STEP_LADDER[1]) // 10))
     chains = max(count, _LEAST_CHAINS)
-    particles = None
     if steps is None:
-        steps, particles = _enough_steps(annealer, base)
-    if particles is None or len(particles.visible) != chains:
+        steps, particles = _anneal_enough(annealer, base, chains)
+    else:
         particles = annealer.forward(base, chains, _annealing_steps(steps), "sampling")
     if particles.effective_size < _LEAST_EFFICIENCY * chains:
         hint = ", and pass rows like those it was trained on as data=" if summary is None else ""
@@ -91,13 +90,21 @@ def _annealing_steps(steps: int) -> int:
     return steps - int(_MOVING_FRACTION * steps)
 
 
-def _enough_steps(annealer: Annealer, base: Base) -> tuple[int, Particles | None]:
-    """Return the fewest steps with which a few chains have even weights, and those chains if they were run."""
+def _anneal_enough(annealer: Annealer, base: Base, chains: int) -> tuple[int, Particles]:
+    """Return the fewest steps with which the chains have even weights, or else the most, and those chains.
+
+    A few chains go first. They can miss a rare heavy weight, so the whole run must pass too.
+    """
     for steps in _STEP_LADDER[:-1]:
         particles = annealer.forward(base, _LEAST_CHAINS, _annealing_steps(steps), "sampling")
-        if particles.effective_size >= _ENOUGH_EFFICIENCY * _LEAST_CHAINS:
+        if particles.effective_size < _ENOUGH_EFFICIENCY * _LEAST_CHAINS:
+            continue
+        if chains > _LEAST_CHAINS:
+            particles = annealer.forward(base, chains, _annealing_steps(steps), "sampling")
+        if particles.effective_size >= _LEAST_EFFICIENCY * chains:
             return steps, particles
-    return _STEP_LADDER[-1], None
+    steps = _STEP_LADDER[-1]
+    return steps, annealer.forward(base, chains, _annealing_steps(steps), "sampling")
 
 
 def _move_apart(annealer: Annealer, base: Base, visible: States, sweeps: int) -> States:
