@@ -10,9 +10,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ...simd.lanes import FLOATS, INTEGERS, WIDTH, address, lanes_type
+from ...simd.lanes import FLOATS, INT32, INTEGERS, WIDTH, address, lanes_type, shuffle
 
 GROUP = 8
 LARGEST = 2**15 // GROUP - 1
@@ -22,6 +23,8 @@ _ROUNDER = FLOATS([1.5 * 2**23] * WIDTH)  # A sum with this has no fraction bits
 _INT64 = ir.IntType(64)
 _SHORT = ir.IntType(16)
 _SHORTS = ir.VectorType(_SHORT, WIDTH)
+_WORDS = ir.VectorType(INT32, WIDTH // 2)
+_HALF_WORD = _WORDS([16] * _WORDS.count)
 
 
 def quantum_for(largest_weight: float) -> float:
@@ -31,22 +34,48 @@ def quantum_for(largest_weight: float) -> float:
     return 2.0 ** math.ceil(math.log2(largest_weight / LARGEST))
 
 
+def _emit_group_sum(builder: Any, panel: Any, offsets: Any) -> Any:
+    """Emit the sum of the eight rows of `panel` that `offsets` names, as 16 words with two lanes in each."""
+    pairs = builder.bitcast(offsets, _INT64.as_pointer())
+    result = _SHORTS(None)
+    for position in range(GROUP // 2):  # Loads are what limits this loop, so offsets are read two at a time.
+        pair = builder.load(builder.gep(pairs, [_INT64(position)]), align=4)
+        for offset in (builder.and_(pair, _INT64(2**32 - 1)), builder.lshr(pair, _INT64(32))):
+            row = builder.bitcast(builder.gep(panel, [offset]), _SHORTS.as_pointer())
+            result = builder.add(result, builder.load(row, align=2))
+    return builder.bitcast(result, _WORDS)
+
+
 @intrinsic
-def sum_rounded_rows(_: Any, panels: Any, panel_index: Any, lists: Any, list_index: Any) -> Any:
-    """Return the sum of the eight rows of `panels[panel_index]` whose offsets start at `lists[list_index]`."""
+def sum_rounded_rows(_: Any, panels: Any, panel_index: Any, lists: Any, list_index: Any, end: Any) -> Any:
+    """Return the sum of the rows of `panels[panel_index]` whose offsets are in `lists[list_index]`, up to `end`.
+
+    Even and odd lanes are widened and summed apart, which takes shifts in place of the slower shuffles.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         panel = address(context, builder, signature, values, _SHORT)
-        pairs = address(context, builder, signature, values, _INT64, first=2)
-        result = _SHORTS(None)
-        for position in range(GROUP // 2):  # Loads are what limits this loop, so offsets are read two at a time.
-            pair = builder.load(builder.gep(pairs, [_INT64(position)]), align=4)
-            for offset in (builder.and_(pair, _INT64(2**32 - 1)), builder.lshr(pair, _INT64(32))):
-                row = builder.bitcast(builder.gep(panel, [offset]), _SHORTS.as_pointer())
-                result = builder.add(result, builder.load(row, align=2))
-        return builder.sitofp(result, FLOATS)
+        place = cgutils.alloca_once_value(builder, address(context, builder, signature, values, INT32, first=2))
+        sums = [cgutils.alloca_once_value(builder, _WORDS(None)) for _parity in range(2)]
+        test, body, done = (builder.append_basic_block() for _block in range(3))
+        builder.branch(test)
 
-    return lanes_type(panels, panel_index, lists, list_index), generate
+        builder.position_at_end(test)
+        offsets = builder.load(place)
+        builder.cbranch(builder.icmp_unsigned("!=", builder.load(offsets), values[4]), body, done)
+
+        builder.position_at_end(body)
+        words = _emit_group_sum(builder, panel, offsets)
+        for total, in_high_half in zip(sums, (builder.shl(words, _HALF_WORD), words), strict=True):
+            builder.store(builder.add(builder.load(total), builder.ashr(in_high_half, _HALF_WORD)), total)
+        builder.store(builder.gep(offsets, [INT32(GROUP)]), place)
+        builder.branch(test)
+
+        builder.position_at_end(done)
+        order = [lane // 2 + lane % 2 * WIDTH // 2 for lane in range(WIDTH)]
+        return builder.sitofp(shuffle(builder, *map(builder.load, sums), order), FLOATS)
+
+    return lanes_type(panels, panel_index, lists, list_index, types.uint32), generate
 
 
 @intrinsic

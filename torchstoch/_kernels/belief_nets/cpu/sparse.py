@@ -130,12 +130,7 @@ def sum_rows(panels: Panels, tile: int, lists: Lists, row: int) -> Lanes:
 
 
 def _sum_whole_rows(panels: Panels, tile: int, lists: Lists, row: int) -> Lanes:
-    result = full(0)
-    at = np.uint64(0)
-    while lists[row, at] != panels.shape[1] - WIDTH:
-        result += sum_rounded_rows(panels, (tile,), lists, (row, at))
-        at += np.uint64(GROUP)
-    return result
+    return sum_rounded_rows(panels, (tile,), lists, (row,), panels.shape[1] - WIDTH)
 
 
 @overload(sum_rows, jit_options={"forceinline": True})
