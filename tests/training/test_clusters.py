@@ -7,9 +7,10 @@ from enumeration import MOST_STANDARD_ERRORS
 from torch.nn.functional import one_hot
 
 import torchstoch
+from torchstoch._modes.clusters import find_clusters
 from torchstoch.likelihood import log_likelihood, log_partition
 from torchstoch.nn import DBN, RBM
-from torchstoch.training import fit
+from torchstoch.training import PCD, _stages, fit
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -89,6 +90,18 @@ def test_the_history_sees_a_wrong_share(three):
     history = fit(rbm, three.draw(1500), epochs=3, lr=1e-6, callback=watch, **QUIET)
     assert min(errors[0], history[0]["share_error"]) > 0.25
     assert max(errors[-1], history[-1]["share_error"]) < FIVE_POINTS
+
+
+def test_a_gap_that_only_a_few_rows_show_is_not_believed(monkeypatch):
+    def with_a_chance_gap(activities, *arguments):
+        clustering = find_clusters(activities, *arguments)
+        return clustering._replace(gap=6.2) if len(activities) < 1000 else clustering
+
+    monkeypatch.setattr(_stages, "find_clusters", with_a_chance_gap)
+    trainer = PCD(RBM(30, 4), seed=0)
+    data = torch.rand(3000, 30).round()
+    trainer._stage.start(trainer._model._rows(data), examples=500)
+    assert not trainer._stage.clustering.has_gaps
 
 
 @pytest.mark.parametrize("rows", [5, 25, 400])

@@ -55,3 +55,14 @@ def test_the_defaults_reach_the_best_published_likelihood_of_nips(reference):
     data, validation, test = read(reference, "nips", "train", "valid", "test")
     fit(rbm := RBM(500, 100), data, validation=validation, **QUIET)
     assert log_likelihood(rbm, test, steps=1000, seed=0).value > -272.4
+
+
+def test_samples_of_silhouettes_are_whole_and_varied_shapes(reference):
+    data, test = read(reference, "silhouettes", "train", "test")
+    fit(rbm := RBM(784, 200), data, **QUIET)
+    samples = rbm.sample(200)
+    # Samples have a few dozen specks, but a fragment would be hundreds of pixels from any shape.
+    ours, held_out = (torch.cdist(rows, data).amin(1).square().median() for rows in (samples, test))
+    assert ours < 1.5 * held_out
+    assert abs(samples.mean() - data.mean()) < 0.1
+    assert torch.pdist(samples).square().median() > 0.75 * torch.pdist(test[:1000]).square().median()

@@ -23,12 +23,13 @@ from ._optimizers import check_storable, describe
 from ._run import Record, Run, Saved
 from ._schedule import Blocks, Schedule
 from ._settings import Constants, Settings
+from ._shares import EVIDENT_ERROR
 from ._stages import EXAMPLES, Stage, build_stage, working_copy
 from ._trainer import Trainer
 from ._trials import Trials, worth_trying
 
-_VISITS_FOR_AN_EXAMPLE = 40  # A short run clusters fewer rows, so that this stays a small part of its time.
-_LEAST_EXAMPLES = 1000
+_VISITS_FOR_AN_EXAMPLE = 120  # A short run clusters fewer rows, so that this stays a small part of its time.
+_LEAST_EXAMPLES = 500
 _WRONG_SHARE = 0.1
 _COLLAPSE = 1.0  # In nats a column. Setting the shares of clusters right costs the pseudo-likelihood far less.
 
@@ -139,10 +140,11 @@ class Descent(Run):
                 self._say(f"kept the model of epoch {kept_epoch}, which is {lead:.2f} nats better on validation rows")
         stage.complete()
         self.model.load_state_dict(stage.model.state_dict(), strict=False)
-        if error is not None and error > _WRONG_SHARE and steps >= LONG_RUN and not self.is_trial:
+        limit = _WRONG_SHARE if self.trainer.stage.clustering.has_gaps else EVIDENT_ERROR
+        if error is not None and error > limit and steps >= LONG_RUN and not self.is_trial:
             warn(
                 f"the model's share of one cluster of the data is off by {100 * error:.0f} points, and no change of "
-                "its biases mends that; give it more hidden units or more epochs"
+                "its biases mends that; give it more hidden units, epochs or gibbs_steps"
             )
         return ({} if error is None else {"share_error": error}) | (
             {} if self.validation is None else {"kept_epoch": kept_epoch}

@@ -15,7 +15,11 @@ from .._modes.clusters import Clustering
 from .._modes.mixture import renumber
 from .._units import Units, Weights
 
+EVIDENT_ERROR = 0.25
+"""An error of a share that a few chains can tell from their own noise."""
+
 _ROUNDS = 12
+_ROUNDS_WITHOUT_GAPS = 4
 _NOISE = 4.0  # In nats, times the root of the number of chains. A greater fall in the likelihood is taken as real.
 _SMALL_GAIN = 0.5  # In nats. A tilt that gains less is near enough to linear for the fine rounds to finish it.
 _EVIDENT_GAIN = 1.0  # Without clusters, a smaller gain may be noise, and is not worth the time.
@@ -23,7 +27,6 @@ _FINE_ROUNDS = 4
 _FINE_FACTOR = 12  # On the chains.
 _CHEAP_WORK = 2**28  # In chains × weights × sweeps. The fine rounds of a small model get more chains, up to this.
 _MOST_CHAINS = 8192
-_EVIDENT_ERROR = 0.25
 _SMALL_ERROR = 0.03
 
 
@@ -117,11 +120,14 @@ class Shares:
     def calibrate(self, effort: Effort, progress: bool = False) -> float | None:
         """Tilt the biases until the shares are the data's, and return the `error` that is left.
 
-        A model of data without clusters is left alone, and None returned, unless it is evidently wrong.
+        A model of data without clusters is left alone, and None returned, unless it is evidently wrong. Then it gets
+        only the first tilts: its chains wander among the components, and their uneven weights would hide a finer one.
         """
         measure = self._measure(effort)
-        if not self.clustering.has_gaps and measure.tilt.gain < _EVIDENT_GAIN:
-            return None
+        if not self.clustering.has_gaps:
+            if measure.tilt.gain < _EVIDENT_GAIN:
+                return None
+            return self._climb(measure, effort, _ROUNDS_WITHOUT_GAPS, _is_near, progress).error
         if not _is_near(measure):
             self._climb(measure, effort, _ROUNDS, _is_near, progress)
         cheap_chains = min(_CHEAP_WORK // (effort.steps * self.weights.weight.numel()), _MOST_CHAINS)
@@ -152,7 +158,7 @@ class Shares:
 
 def _is_near(measure: _Measure) -> bool:
     """Say whether few chains can do no more. A negative gain means that the halves of the draws disagree."""
-    return measure.tilt.gain < _SMALL_GAIN and measure.error < _EVIDENT_ERROR
+    return measure.tilt.gain < _SMALL_GAIN and measure.error < EVIDENT_ERROR
 
 
 def _with_shares(log_weights: Tensor, parts: Tensor, shares: Tensor) -> Tensor:

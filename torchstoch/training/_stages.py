@@ -35,6 +35,8 @@ from ._settings import Constants
 EXAMPLES = 4096
 """The rows that are clustered, unless a run is short."""
 
+_CACHED_ENTRIES = 2**18  # Larger pieces cost more in fresh pages of memory than in arithmetic.
+
 
 class Comparison(NamedTuple):
     """The states from which one learner of a stage finds its gradient.
@@ -168,7 +170,14 @@ class Stage(ABC):
         )
 
     def cluster(self, rows: Rows, most: int, fills_gaps: bool) -> Tensor:
-        """Set `clustering`, and return the examples. Too few rows get none, as their mean would give them away."""
+        """Set `clustering`, and return the examples. A gap among few rows may be chance, so more must show it."""
+        examples = self._cluster_once(rows, most, fills_gaps)
+        if self.clustering is not None and self.clustering.has_gaps and most < EXAMPLES:
+            return self._cluster_once(rows, EXAMPLES, fills_gaps)
+        return examples
+
+    def _cluster_once(self, rows: Rows, most: int, fills_gaps: bool) -> Tensor:
+        """Too few rows get no `clustering`, as their mean would give them away."""
         picks, repeats = self._pick(rows, most).unique(return_counts=True)
         repeats = torch.cat(self.backend.processes.gather(repeats))
         examples = self._examples_at(rows, picks, fills_gaps)
@@ -299,7 +308,9 @@ class LayerStage(Stage):
         """Real values are all read, for a rare outlier that the scale had missed would be thousands of sd out."""
         backend = self.backend
         holds_bits = self.units.holds_bits
-        for picks in rows.chunks(self.constants.start_rows if holds_bits else rows.count):
+        piece_rows = max(1, _CACHED_ENTRIES // rows.width) if backend.device.type == "cpu" else rows.chunk_rows
+        count = min(self.constants.start_rows, rows.count) if holds_bits else rows.count
+        for picks in rows.spread(count).split(piece_rows):
             if self.below:
                 lifted = self.lift(rows.draw(backend, picks), self.labels(rows, picks))
                 yield Piece(backend.to_tensor(lifted, self.weights[0].weight.shape[1]))
