@@ -104,6 +104,34 @@ def test_a_gap_that_only_a_few_rows_show_is_not_believed(monkeypatch):
     assert not trainer._stage.clustering.has_gaps
 
 
+def with_a_far_mode():
+    """Nearly all the mass is at "all on", which chains from sparse rows never reach."""
+    rbm = RBM(100, 10)
+    with torch.no_grad():
+        rbm.weight.fill_(1.0)
+        rbm.visible_bias.fill_(-4.5)
+        rbm.hidden_bias.fill_(-52.0)
+    return rbm, (torch.rand(400, 100) < 0.01).float()
+
+
+def test_a_long_run_lowers_a_mode_that_its_chains_never_visit(backend):
+    rbm, data = with_a_far_mode()
+    fit(rbm, data, epochs=100, batch_size=40, weight_decay=0, backend=backend, **QUIET)
+    assert (exact_draws(rbm, 1000).mean(1) > 0.5).float().mean() < FIVE_POINTS
+
+
+def test_a_far_mode_that_training_cannot_lower_is_reported():
+    rbm, data = with_a_far_mode()
+    with pytest.warns(UserWarning, match="mode far from"):
+        fit(rbm, data, epochs=100, batch_size=40, weight_decay=0, lr=1e-6, **QUIET)
+
+
+def test_samples_from_a_mode_far_from_the_data_come_with_a_warning():
+    rbm, data = with_a_far_mode()
+    with pytest.warns(UserWarning, match="mode far from"):
+        assert rbm.sample(50, data=data).mean() > 0.9
+
+
 @pytest.mark.parametrize("rows", [5, 25, 400])
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_a_summary_holds_no_row(rows, is_weighted, tmp_path):

@@ -56,7 +56,8 @@ def sample_fields(
 
 
 def _sample_hidden(annealer: Annealer, summary: Mixture | None, count: int, steps: int | None) -> States:
-    base, _ = survey(annealer, summary, max(1, (steps or _STEP_LADDER[1]) // 10))
+    modes = survey(annealer, summary, max(1, (steps or _STEP_LADDER[1]) // 10))
+    base = modes.base
     chains = max(count, _LEAST_CHAINS)
     if steps is None:
         steps, particles = _anneal_enough(annealer, base, chains)
@@ -68,6 +69,8 @@ def _sample_hidden(annealer: Annealer, summary: Mixture | None, count: int, step
             f"the samples may not have the model's own shares of its modes, as their {chains} chains are worth only "
             f"{particles.effective_size:.0f} independent draws; raise steps={steps}{hint}"
         )
+    if modes.is_mostly_astray(particles):
+        warn("most samples lie in a mode far from the model's data; train with more weight_decay or gibbs_steps")
     return _resample(annealer, base, particles, count, steps)
 
 

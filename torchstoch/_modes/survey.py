@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.belief_nets.interface import States
-from .annealing import Annealer, Base
+from .annealing import Annealer, Base, Particles
 from .clusters import soften
 from .mixture import Mixture, partition
 
@@ -34,6 +34,10 @@ class Survey(NamedTuple):
 
     base: Base
     are_astray: Callable[[States], Tensor]
+
+    def is_mostly_astray(self, particles: Particles) -> bool:
+        """This goes by where the chains end. One that starts far from the data may well come back to it."""
+        return bool(particles.log_weights.softmax(0)[self.are_astray(particles.visible)].sum() > 0.5)
 
 
 def survey(annealer: Annealer, summary: Mixture | None, steps: int) -> Survey:

@@ -42,10 +42,10 @@ def stack_log_partition(model: RBM | DBN, rows: Rows | None, request: Request, a
 
     annealer = Annealer(backend, stack.top_weights, stack.top_units, request.progress)
     summary = stack.summary(backend) or stack.summary(backend, rows if are_typical else None)
-    base, are_astray = survey(annealer, summary, math.ceil(_SURVEY_FRACTION * steps))
+    modes = survey(annealer, summary, math.ceil(_SURVEY_FRACTION * steps))
+    base = modes.base
     particles = annealer.forward(base, chains, steps)
-    # By where the chains end. One that starts far from the data may well come back to it.
-    if particles.log_weights.softmax(0)[are_astray(particles.visible)].sum() > 0.5:
+    if modes.is_mostly_astray(particles):
         warn(
             "the model puts most of its mass in a mode far from its data; look at model.sample(), and train with more "
             "weight_decay or gibbs_steps"

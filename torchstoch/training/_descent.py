@@ -23,10 +23,11 @@ from ._optimizers import check_storable, describe
 from ._run import Record, Run, Saved
 from ._schedule import Blocks, Schedule
 from ._settings import Constants, Settings
+from ._settling import settle
 from ._shares import EVIDENT_ERROR
 from ._stages import EXAMPLES, Stage, build_stage, working_copy
 from ._trainer import Trainer
-from ._trials import Trials, worth_trying
+from ._trials import MEMORISING_EPOCHS, Trials, worth_trying
 
 _VISITS_FOR_AN_EXAMPLE = 120  # A short run clusters fewer rows, so that this stays a small part of its time.
 _LEAST_EXAMPLES = 500
@@ -127,6 +128,9 @@ class Descent(Run):
         steps = self.trainer.steps
         self.backend.reseed(derive_seed(self.settings.seed, "finish", self.backend.processes.rank))
         stage = self._stage_at(self.model)
+        if self._may_settle(epoch):
+            stage.lower_limits = self.trainer.stage.lower_limits
+            settle(stage, self.rows, self.settings, steps, self.progress)
         error = calibrate(stage, self.rows, steps, self.progress)
         kept_epoch = epoch
         if self.validation is not None and self.best is not None and self.best["epoch"] < epoch:
@@ -149,6 +153,11 @@ class Descent(Run):
         return ({} if error is None else {"share_error": error}) | (
             {} if self.validation is None else {"kept_epoch": kept_epoch}
         )
+
+    def _may_settle(self, epoch: int) -> bool:
+        """A run that the user has stopped, or has given an optimizer, takes no steps of another kind."""
+        is_ours = self.make_optimizer is None and not self.is_stopped and not self.is_trial
+        return is_ours and self.rows.known is None and epoch >= MEMORISING_EPOCHS and self.trainer.steps >= LONG_RUN
 
     def _say(self, message: str) -> None:
         if self.progress:

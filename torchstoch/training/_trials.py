@@ -21,7 +21,9 @@ from ._settings import Settings
 from ._shares import Effort
 from ._stages import build_stage, working_copy
 
-_LEAST_EPOCHS = 100
+MEMORISING_EPOCHS = 100
+"""The visits to each row from which a model may memorise it."""
+
 _LEAST_ROWS = 30
 _HELD_OUT_FRACTION = 0.15
 _MOST_HELD_OUT = 1000
@@ -55,7 +57,7 @@ def worth_trying(
     has_rows = min(backend.processes.gather(len(_weighty(rows)))) >= _LEAST_ROWS
     if not ("weight_decay" in left_out and is_long and has_rows and model._is_new()):
         return []
-    names = ["weight_decay"] if settings.epochs >= _LEAST_EPOCHS else []
+    names = ["weight_decay"] if settings.epochs >= MEMORISING_EPOCHS else []
     if "lr" in left_out and len(model.sizes) == 2 and _has_distant_clusters(model, rows, settings, backend):
         return ["lr", *names]
     return names

@@ -73,7 +73,8 @@ def sum_rounded_rows(_: Any, panels: Any, panel_index: Any, lists: Any, list_ind
 
         builder.position_at_end(done)
         order = [lane // 2 + lane % 2 * WIDTH // 2 for lane in range(WIDTH)]
-        return builder.sitofp(shuffle(builder, *map(builder.load, sums), order), FLOATS)
+        even, odd = map(builder.load, sums)
+        return builder.sitofp(shuffle(builder, even, odd, order), FLOATS)
 
     return lanes_type(panels, panel_index, lists, list_index, types.uint32), generate
 
