@@ -10,7 +10,8 @@ import torchstoch
 from torchstoch._modes.clusters import find_clusters
 from torchstoch.likelihood import log_likelihood, log_partition
 from torchstoch.nn import DBN, RBM
-from torchstoch.training import PCD, _stages, fit
+from torchstoch.training import PCD, _descent, _settling, _stages, fit
+from torchstoch.training._held_out import better_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -124,6 +125,43 @@ def test_a_far_mode_that_training_cannot_lower_is_reported():
     rbm, data = with_a_far_mode()
     with pytest.warns(UserWarning, match="mode far from"):
         fit(rbm, data, epochs=100, batch_size=40, weight_decay=0, lr=1e-6, **QUIET)
+
+
+def test_a_far_mode_is_not_reported_if_validation_keeps_a_model_without_it(monkeypatch):
+    spoilt, data = with_a_far_mode()
+
+    def spoil_and_settle(stage, *arguments):
+        stage.model.load_state_dict(spoilt.state_dict())
+        return _settling.settle(stage, *arguments)
+
+    monkeypatch.setattr(_descent, "settle", spoil_and_settle)
+    monkeypatch.setattr(_descent, "better_of", lambda best, *arguments: best or better_of(None, *arguments))
+    history = fit(RBM(100, 10), data, validation=data, epochs=100, batch_size=40, weight_decay=0, lr=1e-6, **QUIET)
+    assert history[-1]["kept_epoch"] == 1
+
+
+def test_settling_takes_no_fewer_sweeps_than_were_asked_for(monkeypatch):
+    sweeps = []
+
+    class Watched(_settling.Trainer):
+        def start(self, *arguments):
+            sweeps.append(self.schedule.sweeps_at(0))
+            super().start(*arguments)
+
+    monkeypatch.setattr(_settling, "Trainer", Watched)
+    fit(*with_a_far_mode(), epochs=100, batch_size=40, weight_decay=0, gibbs_steps=25, **QUIET)
+    assert set(sweeps) == {25}
+
+
+def test_a_wrong_share_is_reported_if_gaps_open_during_joint_training(monkeypatch):
+    def find_gaps_and_fail(stage, *_):
+        assert not stage.clustering.has_gaps
+        stage.clustering = stage.clustering._replace(gap=7.0)
+        return 0.2
+
+    monkeypatch.setattr(_descent, "calibrate", find_gaps_and_fail)
+    with pytest.warns(UserWarning, match="off by 20 points"):
+        fit(DBN([12, 8, 4]), torch.rand(400, 12).round(), epochs=0, joint_epochs=25, batch_size=10, **QUIET)
 
 
 def test_samples_from_a_mode_far_from_the_data_come_with_a_warning():

@@ -128,9 +128,10 @@ class Descent(Run):
         steps = self.trainer.steps
         self.backend.reseed(derive_seed(self.settings.seed, "finish", self.backend.processes.rank))
         stage = self._stage_at(self.model)
+        is_astray = False
         if self._may_settle(epoch):
             stage.lower_limits = self.trainer.stage.lower_limits
-            settle(stage, self.rows, self.settings, steps, self.progress)
+            is_astray = settle(stage, self.rows, self.settings, steps, self.progress)
         error = calibrate(stage, self.rows, steps, self.progress)
         kept_epoch = epoch
         if self.validation is not None and self.best is not None and self.best["epoch"] < epoch:
@@ -144,7 +145,13 @@ class Descent(Run):
                 self._say(f"kept the model of epoch {kept_epoch}, which is {lead:.2f} nats better on validation rows")
         stage.complete()
         self.model.load_state_dict(stage.model.state_dict(), strict=False)
-        limit = _WRONG_SHARE if self.trainer.stage.clustering.has_gaps else EVIDENT_ERROR
+        if is_astray and kept_epoch == epoch:
+            warn(
+                "the model puts most of its mass in a mode far from its data; "
+                "train with more weight_decay or gibbs_steps"
+            )
+        assert stage.clustering is not None
+        limit = _WRONG_SHARE if stage.clustering.has_gaps else EVIDENT_ERROR
         if error is not None and error > limit and steps >= LONG_RUN and not self.is_trial:
             warn(
                 f"the model's share of one cluster of the data is off by {100 * error:.0f} points, and no change of "

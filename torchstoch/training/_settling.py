@@ -15,7 +15,6 @@ from .._modes.sampling import quick_draws
 from .._modes.survey import survey
 from .._progress import Bar
 from .._seeds import derive_seed
-from .._warn import warn
 from ._balance import effort_for
 from ._batches import BatchOrder
 from ._schedule import Schedule
@@ -45,19 +44,22 @@ class _Findings(NamedTuple):
 
 
 @torch.no_grad()
-def settle(stage: Stage, rows: Rows, settings: Settings, steps_taken: int, progress: bool) -> None:
-    """Train a finished stage a little further, if its data has no gaps and annealing shows the need."""
+def settle(stage: Stage, rows: Rows, settings: Settings, steps_taken: int, progress: bool) -> bool:
+    """Train a finished stage a little further, if its data has no gaps and annealing shows the need.
+
+    Return whether most of its mass still lies far from the data.
+    """
     if stage.clustering is None or stage.clustering.has_gaps:
-        return
+        return False
     examine = partial(stage.backend.processes.from_leader, partial(_examine, stage, steps_taken))
     if not any(examine()):
-        return
+        return False
     steps = min(int(_STEP_FRACTION * steps_taken), _MOST_STEPS)
     for fraction in _LR_FRACTIONS:
         _train(stage, rows, settings, steps, fraction * settings.lr_of(stage.name) * stage.lr_factor(), progress)
         if not examine().is_astray:
-            return
-    warn("the model puts most of its mass in a mode far from its data; train with more weight_decay or gibbs_steps")
+            return False
+    return True
 
 
 def _examine(stage: Stage, steps_taken: int) -> _Findings:
@@ -72,7 +74,8 @@ def _examine(stage: Stage, steps_taken: int) -> _Findings:
 def _train(stage: Stage, rows: Rows, settings: Settings, steps: int, lr: float, progress: bool) -> None:
     """Take so many steps with annealed draws among the chains, and leave the model at the average."""
     processes = stage.backend.processes
-    trainer = Trainer(stage, Schedule(steps, lr, settings.last_sweeps + 1, settings), settings.weight_decay)
+    sweeps = max(settings.last_sweeps + 1, settings.gibbs_steps or 0)
+    trainer = Trainer(stage, Schedule(steps, lr, sweeps, settings), settings.weight_decay)
     trainer.use_default_optimizer(_ETA)
     trainer.start(rows, processes.portion(settings.chains))
     seed = derive_seed(settings.seed, "settling", processes.rank)
