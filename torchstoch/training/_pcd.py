@@ -297,9 +297,10 @@ class PCD:
         self._check_ready()
         model = self._model
         states = None
-        if self._has_chains and labels is None and mask is None and not model.classes:
+        if self._has_chains:
             self._reseed(self._draws)
-            states = self._backend.read_if_sound(batch, model.n_visible, model._units)
+            if labels is None and mask is None and not model.classes:
+                states = self._backend.read_if_sound(batch, model.n_visible, model._units)
         if states is not None:
             self._begin_draw(partial(_rows_of, self._backend, states, model.n_visible))
             return states, None
@@ -309,7 +310,7 @@ class PCD:
             self._start(rows)
         if not self._has_chains:
             self._start_chains(rows)
-        self._reseed(self._draws)
+            self._reseed(self._draws)
         self._begin_draw(partial(copy.copy, rows))
         picks = torch.arange(len(rows), device=rows.table.device)
         return self._stage.read(rows, picks), self._stage.labels(rows, picks)
