@@ -73,8 +73,10 @@ def stuck_tape(patch):
 
 
 def forgotten_centering(patch):
-    descend = learners._descend
-    patch.setattr(learners, "_descend", lambda *given: descend(*given[:4], given[4]._replace(offset_weight=0.0)))
+    descend = learners._Descent._descend
+    patch.setattr(
+        learners._Descent, "_descend", lambda *given: descend(*given[:4], given[4]._replace(offset_weight=0.0))
+    )
 
 
 def short_blocks(patch):

@@ -18,6 +18,8 @@ from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN
 from torchstoch.training import fit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -33,7 +35,6 @@ def exact_likelihood(model):
     return enumeration.marginal(teacher()) @ np.log(enumeration.marginal(model))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_shared_step_equals_one_on_the_whole_batch(ranks, backend):
     torch.testing.assert_close(ranks[0]["step", backend], ranks[1]["step", backend], rtol=0, atol=0)
@@ -48,7 +49,6 @@ def likelihoods_of_one_process():
     return np.array([exact_likelihood(model) for model in models])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shards", ["whole", "uneven"])
 def test_ranks_agree_and_reach_the_likelihood_of_one_process(ranks, folder, shards, likelihoods_of_one_process):
     (model, history, calls), (other, other_history, other_calls) = (results[shards] for results in ranks)
@@ -109,7 +109,6 @@ runpy.run_module("torchstoch", run_name="__main__")
 """
 
 
-@pytest.mark.slow
 def test_after_one_rank_is_killed_the_recipe_fails_and_then_resumes_exactly(tmp_path):
     np.save(tmp_path / "rows.npy", sorted_data()[::20].numpy())
     (tmp_path / "killer.py").write_text(KILLER)
