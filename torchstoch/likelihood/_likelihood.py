@@ -33,6 +33,7 @@ def stack_log_likelihood(model: RBM | DBN, rows: Rows, request: Request) -> Esti
     )
 
 
+@torch.no_grad()
 def rough_log_likelihood(model: RBM | DBN, rows: Rows, request: Request) -> Estimate:
     """Return an estimate by AIS from the model's summary alone, with no checks, by which training compares models."""
     stack = model._stack()
