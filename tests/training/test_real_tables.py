@@ -38,8 +38,12 @@ def test_samples_and_ais_of_genomes_agree_with_enumeration(genomes):
     exact = shares_nearest(centers, exact_draws(rbm, 20_000))
     errors = shares_nearest(centers, rbm.sample(500)) - exact
     assert (errors.abs() < MOST_STANDARD_ERRORS * (exact * (1 - exact) / 500).sqrt()).all()
-    estimate = log_partition(rbm, method="ais", seed=0)
-    assert abs(estimate.value - log_partition(rbm).value) < MOST_STANDARD_ERRORS * estimate.stderr < 0.5
+    log_z = log_partition(rbm).value
+    usual = log_partition(rbm, method="ais", seed=0)
+    assert abs(usual.value - log_z) < MOST_STANDARD_ERRORS * usual.stderr
+    # The usual chains leave a standard error of about 0.1, which could hide a bias of half a nat.
+    precise = log_partition(rbm, method="ais", chains=1024, seed=1)
+    assert abs(precise.value - log_z) < MOST_STANDARD_ERRORS * precise.stderr < 0.5
 
 
 def test_three_seeds_of_ais_agree_on_mushrooms(reference):
