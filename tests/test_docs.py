@@ -12,6 +12,7 @@ def examples(name):
     return re.findall(r"```python\n(.*?)```", PAGES[name].read_text("utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
 def test_examples_run(name, tmp_path, monkeypatch):
     """Those of a page build on each other, and those of the README stand alone."""

@@ -55,6 +55,7 @@ def test_recipes_use_public_names_only(recipe):
     assert not [name for name in imported_names(recipe) if "._" in name]
 
 
+@pytest.mark.slow
 def test_the_optimizers_load_nothing_heavy():
     heavy = {"numba", "matplotlib", "pandas", "torchvision"}
     code = f"import sys, torchstoch.optim; print(*{heavy} & set(sys.modules))"

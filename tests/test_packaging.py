@@ -4,9 +4,12 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_has_every_file_and_works_alone(tmp_path):
     source = shutil.copytree(
         ROOT,

@@ -57,6 +57,7 @@ def test_partial_fit_learns():
     assert rbm.score(rows) > first / 3
 
 
+@pytest.mark.slow
 def test_a_grid_search_over_a_pipeline_finds_useful_features():
     steps = (
         MinMaxScaler(clip=True),

@@ -8,6 +8,7 @@ from torchstoch._modes.jumps import Jumps
 from torchstoch.nn import RBM
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["at the law", "far away"])
 def test_jumps_alone_keep_and_reach_the_law_of_the_hidden_units(start, backend):
     rbm = randomised(RBM(6, 4), scale=0.7)

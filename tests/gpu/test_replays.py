@@ -43,6 +43,7 @@ def test_a_block_of_steps_is_one_graph_and_never_waits(gpu, path):
     assert launches <= 12
 
 
+@pytest.mark.slow
 def test_a_plain_step_keeps_to_its_budget(gpu):
     launches, waits = cost(gpu, timing.training_block("torch", gpu.device, timing.Size(6, 4, 5)))
     assert 80 * LONGEST < launches <= (60 + 8 * 10) * LONGEST
@@ -107,6 +108,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.filterwarnings("ignore:log Z", "ignore:the model puts most")
 def test_replays_give_exactly_what_plain_launches_give(gpu, case):
@@ -132,6 +134,7 @@ def test_replays_give_exactly_what_plain_launches_give(gpu, case):
     torch.testing.assert_close(run(EARLY), run({}), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_resumed_ends_as_an_unbroken_one(gpu, tmp_path):
     def run(**settings):
         torch.manual_seed(0)

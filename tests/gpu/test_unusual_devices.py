@@ -70,6 +70,7 @@ def test_a_sigmoid_belief_net_is_trained_and_scored(place, tmp_path):
     assert net.sample(3).device == place
 
 
+@pytest.mark.slow
 def test_labels_and_fine_tuning(place):
     data = two_clusters()
     labels = torch.arange(len(data)) % 2

@@ -43,6 +43,7 @@ def test_the_standard_error_is_the_spread_over_seeds():
     assert abs(z_scores.std() - 1) < MOST_STANDARD_ERRORS / (2 * len(z_scores)) ** 0.5
 
 
+@pytest.mark.slow
 def test_reverse_ais_comes_down_to_the_truth_from_above(backend):
     rbm = randomised(RBM(10, 8), scale=1.5)
     data, truth = enumeration.draw_rows(rbm, 1000), enumeration.log_partition(rbm)

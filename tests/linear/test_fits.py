@@ -54,6 +54,7 @@ def test_an_svm_nears_the_optimum_in_any_units(data, unit):
     assert (solution.predict(table) == peer.predict(data[0])).mean() > 0.95
 
 
+@pytest.mark.slow
 def test_two_processes_with_uneven_shards_reach_the_optimum_of_one(tmp_path):
     table, labels, weights = sorted_problem()
     peers = [LogisticRegression(C=1 / (0.01 * weights.sum()), tol=1e-12), Ridge(0.01 * weights.sum())]
@@ -62,6 +63,7 @@ def test_two_processes_with_uneven_shards_reach_the_optimum_of_one(tmp_path):
         assert_model(first, peer.fit(table, labels, weights), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_callback_of_one_process_stops_both(tmp_path):
     assert list(on_two_processes(stop_on_one_rank, tmp_path)) == [2, 2]
 

@@ -19,6 +19,7 @@ def completed(solution):
     return solution.model(torch.arange(150)[:, None], torch.arange(120)).detach().cpu()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batched", [False, True])
 @pytest.mark.parametrize("unit", [1, 1000])
 def test_the_gaps_are_filled_to_within_the_noise(matrix, batched, unit, device, monkeypatch):

@@ -30,6 +30,7 @@ def _short_memory(monkeypatch):
     monkeypatch.setattr(_stream_sample, "_MOST_ENTRIES", 2**17)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "sgd", linear.SGD(batch_size=2)], ids=["auto", "sgd", "batches"])
 def test_a_column_that_wakes_late(method):
     for seed in range(20 if method == "auto" else 5):

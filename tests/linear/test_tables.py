@@ -31,6 +31,7 @@ def assert_optimal(fit, table, values, labels, weights, form=np.asarray, tol=Non
     return solution
 
 
+@pytest.mark.slow
 @each_fit
 @pytest.mark.parametrize("name", BUNDLED)
 def test_scikit_learns_tables_as_they_come(fit, name):
@@ -186,6 +187,7 @@ def test_pegasos_is_as_good_on_any_device(data, form):
     assert solution.model.weight.device == getattr(given, "device", torch.device("cpu")) or not torch.is_tensor(given)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.* the optimum")
 def test_the_default_device_is_not_used(data, form):
     table, labels = form(data[0]), data[1]["three"]

@@ -27,6 +27,7 @@ def test_one_small_column_among_large_ones_is_reported(problem):
         linear.svm(table * [1, *[1000] * 5], values > 0, method=linear.SGD(power=0.5), epochs=1, seed=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 def test_a_stream_of_single_rows_keeps_its_weights(problem, form):
     table, targets = problem[0], np.tile([3.0, -3.0, 50.0], 667)[:2000]

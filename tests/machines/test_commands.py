@@ -38,6 +38,7 @@ def test_help_prints_in_cp1252(command, recipe):
     assert "\\u" not in text
 
 
+@pytest.mark.slow
 def test_the_list_and_the_results_print_in_cp1252(command, tmp_path):
     assert "convergence-rates" in command()
     text = command("step-sizes", "--steps", 10, "--out", tmp_path)

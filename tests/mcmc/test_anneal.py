@@ -45,6 +45,7 @@ def test_the_defaults_leave_a_far_peak_of_rastrigins_function(seed):
     assert mcmc.anneal(rastrigin, torch.full((32, 6), -3.0), seed=seed).log_prob > -1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("function", "bound"), [(rastrigin, 5.12), (ackley, 32.768), (schwefel, 500)])
 def test_the_defaults_find_the_optimum_in_ten_dimensions_and_joint_steps_do_not(function, bound):
     initial = bound * (2 * torch.rand(32, 10, dtype=torch.float64) - 1)
@@ -53,6 +54,7 @@ def test_the_defaults_find_the_optimum_in_ten_dimensions_and_joint_steps_do_not(
     assert mcmc.anneal(function, initial, kernel=mcmc.Metropolis(), steps=1000, **options).log_prob < -1e-3
 
 
+@pytest.mark.slow
 def test_one_chain_and_a_function_of_one_point_will_do():
     result = mcmc.anneal(lambda x: rastrigin(x[None])[0], torch.zeros(1, 2), batched=False, steps=1500, seed=0)
     assert result.log_prob > -1e-3

@@ -80,6 +80,7 @@ def test_an_argument_that_is_added_later_has_its_old_value_in_old_files(tmp_path
     assert torch.equal(run("hmc", tmp_path / "run.pt", 4, kernel=kernel).log_prob, run("hmc", None, 4).log_prob)
 
 
+@pytest.mark.slow
 def test_every_group_of_constants_is_in_some_identity(tmp_path):
     keys = set()
     for name in RUNS:

@@ -28,6 +28,7 @@ def test_on_a_simulated_accelerator():
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.slow
 def test_nothing_is_made_on_the_default_device(tmp_path):
     """The meta device holds no values, so a tensor that is made there by default spoils any result."""
     initial = torch.rand(64, 2) + 1
@@ -52,6 +53,7 @@ def test_nothing_is_made_on_the_default_device(tmp_path):
         assert results() == expected
 
 
+@pytest.mark.slow
 def test_runs_in_two_threads_give_what_each_gives_alone():
     def run(seed):
         return mcmc.sample(two_modes, torch.ones(8, 2), draws=200, warmup=100, seed=seed).draws

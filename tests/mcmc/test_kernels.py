@@ -88,6 +88,7 @@ def test_a_discrete_proposal_matches_enumeration():
     assert stats.chisquare(counts[possible], np.array([1, 4, 2, 3]) * CHAINS / 10).pvalue > LEAST_P_VALUE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [mcmc.Metropolis(), mcmc.HMC(), mcmc.ParallelTempering(mcmc.Metropolis(), [1, 2])])
 def test_constraints_come_with_their_jacobians(kernel, device):
     def log_prob(x):
@@ -123,6 +124,7 @@ def test_a_conjugate_posterior_by_blocks_that_must_refresh_each_other(for_precis
     assert fits(x["precision"], stats.gamma(2.5, scale=2 / (5 * data.var().item())))
 
 
+@pytest.mark.slow
 def test_tempering_weighs_modes_that_a_plain_chain_never_leaves():
     def log_prob(x):
         return torch.logaddexp(np.log(0.2) - 2 * (x + 6) ** 2, np.log(0.8) - 2 * (x - 6) ** 2)
@@ -183,6 +185,7 @@ def test_the_weights_of_a_module(regression):
     assert module.weight.grad is None
 
 
+@pytest.mark.slow
 def test_sgld_finds_a_conjugate_posterior_from_batches(regression):
     (inputs, targets, law), weights = regression, torch.zeros(CHAINS, 2, requires_grad=True)
     optimizer = SGLD([weights], lr=0.01, size=40, weight_decay=4 / 40, seed=0)
@@ -205,6 +208,7 @@ def test_tuning_copes_with_unequal_scales_and_few_chains_or_many_coordinates(ker
     assert 0.1 < trace.acceptance_rate < 0.97
 
 
+@pytest.mark.slow
 def test_nuts_is_exact_where_it_ends_before_the_u_turn():
     """In 100 dimensions, seven steps of 0.38 fall just short of a U-turn, which would take fifteen."""
     kernel = mcmc.NUTS()

@@ -64,6 +64,7 @@ def test_a_model_is_sampled_within_its_bounds_and_exported():
     assert data["posterior_predictive"]["interval"].shape == (64, 60)
 
 
+@pytest.mark.slow
 def test_smc_gives_a_models_evidence():
     posterior = mcmc.from_pyro(poisson, COUNTS)
     result = mcmc.smc(posterior.log_prior, posterior.log_likelihood, posterior.prior_draws(1000), seed=0)
@@ -145,6 +146,7 @@ def test_the_far_tail_of_a_built_in_transformed_law_is_kept(family):
     torch.testing.assert_close(posterior({"x": values}), family(1.0, 1.0).log_prob(values))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:vmap")
 def test_a_multinomial_is_taken_for_all_chains_at_once():
     counts = torch.tensor([12.0, 0.0, 3.0])

@@ -136,6 +136,7 @@ def test_chains_in_different_modes_get_a_warning_and_those_in_a_negligible_one_a
     assert (trace.restarts, trace.draws.min() > 0) == (4, True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the chains have not mixed", "ignore:.*never moved", "ignore:.*NaN")
 def test_a_funnel_reports_divergences():
     def log_prob(x):

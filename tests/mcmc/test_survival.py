@@ -84,6 +84,7 @@ def test_a_fault_at_every_point_still_raises(sound_calls):
         mcmc.sample(breaking, torch.zeros(4, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [mcmc.Metropolis(), mcmc.HMC(max_steps=8)], ids=repr)
 def test_restarts_keep_a_wide_mode_beside_a_narrow_one(kernel):
     def log_prob(x):

@@ -68,6 +68,7 @@ def test_a_95_percent_interval_covers_the_truth(keep_draws, chains):
     assert 0.9 <= (trace.mean()["a"].abs() < 1.96 * trace.mcse()["a"]).float().mean() <= 0.99
 
 
+@pytest.mark.slow
 def test_statistics_match_numpy_and_streaming_gives_the_same():
     trace, streamed = run(thin=2), run(thin=2, keep_draws=False)
     table = np.concatenate([value.reshape(6 * 301, -1) for value in trace.draws.values()], 1)

@@ -13,6 +13,7 @@ def standard(x):
     return -x.square().sum(1) / 2
 
 
+@pytest.mark.slow
 def test_the_order_of_a_proposals_keys_does_not_matter():
     kernel = mcmc.MetropolisHastings(lambda x: {"b": Normal(x["b"], 2.0), "a": Normal(x["a"], 2.0)})
     initial = {"a": torch.zeros(200), "b": torch.full((200,), 9.0)}

@@ -80,12 +80,14 @@ def test_a_covariance_matrix_is_wishart():
         assert not fits(ratios, stats.chi2(5))
 
 
+@pytest.mark.slow
 def test_a_cholesky_factor_has_its_jacobian():
     x = last_draws(lambda x: standard(x.flatten(1)), torch.eye(3), constraints.lower_cholesky)
     assert fits(x[:, 2, 0], stats.norm)
     assert all(fits(x[:, index, index], stats.halfnorm) for index in range(3))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_entries_that_a_constraint_holds_constant_are_left_out():
     def log_prob(x):
@@ -102,6 +104,7 @@ def test_entries_that_a_constraint_holds_constant_are_left_out():
     assert "nan" not in trace.summary()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batched", [True, False])
 def test_arviz_gets_what_loo_bfmi_and_predictive_checks_need(batched):
     arviz = pytest.importorskip("arviz_stats")

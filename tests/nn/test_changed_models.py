@@ -54,6 +54,7 @@ def test_each_way_into_a_kernel_checks_shapes(engine):
         engine.machine(weight, rows, columns).gibbs(engine.draw(torch.ones(5, 3)), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REPARAMETRIZATIONS)
 def test_computed_weights_are_refused_by_fit_and_trained_by_the_loss(name):
     REPARAMETRIZATIONS[name](rbm := RBM(8, 8))
@@ -130,6 +131,7 @@ def test_a_gaussian_center_that_was_set_is_kept():
     assert log_likelihood(rbm, data).value > -3 * 1.5
 
 
+@pytest.mark.slow
 def test_one_huge_weight_does_not_coarsen_the_others():
     def trained(backend, seed):
         torch.manual_seed(seed)

@@ -138,6 +138,7 @@ def test_the_defaults_learn_clusters_and_their_spread_in_any_units(sizes, device
     assert history[0]["pseudo_likelihood"] < history[99]["pseudo_likelihood"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_wide_layer_on_correlated_columns_does_not_diverge():
     data = torch.randn(2000, 1) + 0.1 * torch.randn(2000, 64)
@@ -145,6 +146,7 @@ def test_a_wide_layer_on_correlated_columns_does_not_diverge():
     assert (rbm.gaussian.sd < 0.9).all()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*spoilt:UserWarning")
 def test_a_rate_that_is_too_high_is_reported_unless_the_model_survives_it():
     data = torch.randn(2000, 1) + 0.1 * torch.randn(2000, 64)
@@ -169,6 +171,7 @@ def test_constant_and_two_valued_columns_keep_a_positive_sd():
     assert np.isfinite(log_likelihood(rbm, data).value)
 
 
+@pytest.mark.slow
 def test_it_trains_in_a_users_loop():
     rbm, data = RBM(2, 3, visible="gaussian"), torch.randn(1000, 2) * torch.tensor([0.5, 2.0])
     loss, optimizer = ContrastiveDivergence(rbm, 3, persistent=True), torch.optim.Adam(rbm.parameters(), 0.01)

@@ -32,6 +32,7 @@ def with_each_label(dbn):
     return top[:, codes].T @ np.exp(enumeration.log_conditional(dbn.generative[0]))
 
 
+@pytest.mark.slow
 def test_samples_of_a_label_and_the_likelihood_match_enumeration(device):
     dbn = randomised(DBN([5, 4, 3], classes=2), scale=1.2).to(device)
     dbn.top.weight.data[:, 4:] = 2 * torch.tensor([1.0, -1.0]).repeat(dbn.top.n_visible // 2 - 2)  # Labels that matter.
@@ -65,6 +66,7 @@ def test_a_classifier_computes_the_nets_features_from_copies(options, device):
     np.testing.assert_array_equal(array(dbn(images)), before)
 
 
+@pytest.mark.slow
 def test_fine_tuning_learns_repeatably_from_other_rows(device):
     fit(dbn := DBN([12, 8], device=device), examples(2000)[0], epochs=30, progress=False)
     few, test, state = examples(30), examples(1000), torch.get_rng_state()

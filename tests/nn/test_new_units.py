@@ -67,6 +67,7 @@ def teacher():
     return rbm
 
 
+@pytest.mark.slow
 def test_likelihoods_and_samples_match_enumeration(teacher):
     np.testing.assert_allclose(log_likelihood(teacher, ROWS).per_example, log_marginal(teacher), atol=1e-5)
     annealed = log_partition(teacher, method="ais", steps=100, chains=2000, seed=0)
@@ -77,6 +78,7 @@ def test_likelihoods_and_samples_match_enumeration(teacher):
     assert stats.chisquare(*pooled).pvalue > LEAST_P_VALUE
 
 
+@pytest.mark.slow
 def test_it_is_trained_and_saved(teacher, tmp_path):
     truth = log_marginal(teacher)
     data = ROWS[np.random.default_rng(0).choice(len(ROWS), 10_000, p=np.exp(truth))]

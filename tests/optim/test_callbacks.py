@@ -195,6 +195,7 @@ def test_lightning_warns_if_forward_would_measure_other_statistics_than_training
         trainer.fit(Autoencoder(prepare, decodes), DataLoader(TRAINING, 32))
 
 
+@pytest.mark.slow
 def test_both_choose_the_length_with_the_lowest_validation_loss(tmp_path):
     module = run_lightning(tmp_path, "PostHoc", [ForLightning(choose_length=module_loss)])
     trainer = run_transformers(tmp_path, "PostHoc", lambda trainer: [ForTransformers(choose_length=trainer)])

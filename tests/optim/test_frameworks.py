@@ -16,6 +16,7 @@ def distributed(tmp_path_factory):
     return on_two_processes(train_and_resume, tmp_path_factory.mktemp("optimizers"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_two_processes_equal_one_and_a_distributed_checkpoint_resumes_exactly(name, kind, distributed):
     for results in distributed:

@@ -167,6 +167,7 @@ def mean_gaps(make, subgradient, gap, steps=1000):
             getattr(optimizer, "train", lambda: None)()
 
 
+@pytest.mark.slow
 def test_the_last_iterate_keeps_the_convex_rate():
     # f = |x|, so D = 2 and G² = 2; c = 1.
     results = list(mean_gaps(lambda params: [DecayingSGD(params, 1)] * 2, torch.sign, torch.abs))
@@ -175,6 +176,7 @@ def test_the_last_iterate_keeps_the_convex_rate():
     assert np.log10(results[2][1] / results[1][1]) == pytest.approx(-0.5, abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_short_memory_average_keeps_the_strongly_convex_rate():
     def make(params):
         inner = DecayingSGD(params, 1, power=1)
@@ -189,6 +191,7 @@ def test_the_short_memory_average_keeps_the_strongly_convex_rate():
     assert abs(results[2][1] - 4 / 7000) < MOST_STANDARD_ERRORS * results[2][2]
 
 
+@pytest.mark.slow
 def test_auto_sgd_stays_sound_when_the_loop_clamps_the_weights():
     rows, targets, x = torch.tensor(ROWS), torch.tensor(ROWS @ [1, -2, 0.5]), torch.zeros(3, dtype=torch.float64)
     optimizer = AutoSGD([x.requires_grad_()])

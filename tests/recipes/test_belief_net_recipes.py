@@ -28,6 +28,7 @@ def test_the_classifier_improves_with_labels(run_recipe):
     assert metrics["test_error"] == errors["60000"] < min(errors["100"], 0.15)
 
 
+@pytest.mark.slow
 def test_under_a_constant_step_the_average_beats_the_iterate(run_recipe):
     """In the first two epochs the likelihood still climbs by more than its noise, so any average lags."""
     runs = run_recipe("mnist-rbm", "--hidden", "12", "--epochs", "5", pictures=["likelihood"])["test_log_likelihood"]
@@ -35,12 +36,14 @@ def test_under_a_constant_step_the_average_beats_the_iterate(run_recipe):
     assert last["average of the last eighth"] > last["iterate"] > -180  # Independent pixels have about -205.
 
 
+@pytest.mark.slow
 def test_sample_gives_each_cluster_its_share_and_plain_gibbs_does_not(run_recipe):
     metrics = run_recipe("clusters", "--epochs", "20", pictures=["clusters", "check", "training"])
     shares = {name: np.array(values) for name, values in metrics["shares"].items()}
     assert abs(shares["sample()"] - shares["data"]).max() < 0.05 < abs(shares["plain Gibbs"] - shares["data"]).max()
 
 
+@pytest.mark.slow
 def test_the_clusters_recipe_reads_a_file(run_recipe, tmp_path):
     np.save(tmp_path / "rows.npy", np.repeat(np.eye(3, dtype=np.uint8), [50, 30, 20], 0).repeat(10, 1))
     flags = "--data", str(tmp_path / "rows.npy"), "--hidden", "4", "--epochs", "50", "--samples", "200"

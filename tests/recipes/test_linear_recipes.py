@@ -67,6 +67,7 @@ def test_completion_beats_the_noise(run_recipe):
     assert metrics["test_rmse"] < metrics["noise"]
 
 
+@pytest.mark.slow
 def test_the_warm_start_saves_iterations(run_recipe):
     iterations = run_recipe("allreduce", "--rows", "10000", pictures=["allreduce"])["iterations"]
     assert iterations["from one AdaGrad pass"][0] < iterations["from zero"][0]

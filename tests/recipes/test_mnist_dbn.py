@@ -25,6 +25,7 @@ def run(tmp_path, digits, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_run_writes_its_results_and_is_not_overwritten_unasked(run, tmp_path, capsys):
     run()
     out = tmp_path / "out"
@@ -49,6 +50,7 @@ def test_a_run_writes_its_results_and_is_not_overwritten_unasked(run, tmp_path, 
     assert torchstoch.load(out / "model.pt").sizes == (784, 4)
 
 
+@pytest.mark.slow
 def test_resuming_after_ctrl_c_gives_the_same_model(run, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -82,6 +82,7 @@ def test_the_contacts_of_a_generated_family_are_found(run_recipe):
     assert run_recipe("protein-family", *flags, pictures=["contacts", "logos", "samples"])["contact_precision"] >= 0.8
 
 
+@pytest.mark.slow
 def test_train_names_a_real_column_that_its_samples_miss(run):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"cm": rng.normal(170, 9, 1000), "change": rng.normal(size=1000) * (rng.random(1000) < 0.4)})

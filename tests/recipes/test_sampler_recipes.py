@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 
+@pytest.mark.slow
 def test_tuned_steps_are_best(run_recipe):
     metrics = run_recipe("metropolis-mixture", "--draws", "500", pictures=["mixture"])
     assert metrics["tuned"]["ess"] > 5 * max(metrics[name]["ess"] for name in ("too narrow", "too wide"))
@@ -16,6 +17,7 @@ def test_the_error_bars_cover_the_truth_and_the_optimizers_answer(run_recipe):
         ).all()
 
 
+@pytest.mark.slow
 def test_cooling_about_right_ends_highest(run_recipe):
     metrics = run_recipe("annealing", pictures=["annealing"])
     assert (

@@ -40,6 +40,7 @@ def without_times(history):
     return [{key: value for key, value in record.items() if key != "seconds"} for record in history]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_every_block")
 def test_a_run_interrupted_in_every_block_equals_an_unbroken_one(data, path, backend, monkeypatch):
     unbroken = new_dbn()
@@ -65,6 +66,7 @@ def test_a_run_interrupted_in_every_block_equals_an_unbroken_one(data, path, bac
     assert without_times(history) == without_times(expected)
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes_exactly(path):
     script = """
 import sys, time, torch

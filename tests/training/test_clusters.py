@@ -25,7 +25,8 @@ def three():
     return Clusters.of(SHARES, 300, 0.02)
 
 
-@pytest.mark.parametrize("epochs", [20, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("epochs", [20, None])
 def test_three_clusters_are_learned_sampled_and_scored(three, epochs, backend, tmp_path):
     test = three.draw(2000)
     history = fit(rbm := RBM(300, 12), three.draw(3000), epochs=epochs, backend=backend, **QUIET)
@@ -50,8 +51,9 @@ def test_wide_and_deep_nets_have_the_shares_of_the_data(three, sizes):
     assert (three.shares_of(model.sample(2000)) - SHARES).abs().max() < FIVE_POINTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gaussian", "categorical", "mixed"])
-@pytest.mark.parametrize("deep", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("deep", [False, True])
 def test_every_kind_of_unit_has_the_shares_of_the_data(kind, deep):
     labels = torch.multinomial(SHARES, 1500, replacement=True)
     letters = torch.randint(4, (3, 30))
@@ -73,6 +75,7 @@ def test_every_kind_of_unit_has_the_shares_of_the_data(kind, deep):
     assert abs(annealed.value - exact.value) < MOST_STANDARD_ERRORS * annealed.stderr < 0.5
 
 
+@pytest.mark.slow
 def test_the_weights_of_rows_set_the_shares(three):
     labels = torch.arange(1500) % 3
     data = torch.bernoulli(three.means[labels])
@@ -115,18 +118,21 @@ def with_a_far_mode():
     return rbm, (torch.rand(400, 100) < 0.01).float()
 
 
+@pytest.mark.slow
 def test_a_long_run_lowers_a_mode_that_its_chains_never_visit(backend):
     rbm, data = with_a_far_mode()
     fit(rbm, data, epochs=100, batch_size=40, weight_decay=0, backend=backend, **QUIET)
     assert (exact_draws(rbm, 1000).mean(1) > 0.5).float().mean() < FIVE_POINTS
 
 
+@pytest.mark.slow
 def test_a_far_mode_that_training_cannot_lower_is_reported():
     rbm, data = with_a_far_mode()
     with pytest.warns(UserWarning, match="mode far from"):
         fit(rbm, data, epochs=100, batch_size=40, weight_decay=0, lr=1e-6, **QUIET)
 
 
+@pytest.mark.slow
 def test_a_far_mode_is_not_reported_if_validation_keeps_a_model_without_it(monkeypatch):
     spoilt, data = with_a_far_mode()
 
@@ -140,6 +146,7 @@ def test_a_far_mode_is_not_reported_if_validation_keeps_a_model_without_it(monke
     assert history[-1]["kept_epoch"] == 1
 
 
+@pytest.mark.slow
 def test_settling_takes_no_fewer_sweeps_than_were_asked_for(monkeypatch):
     sweeps = []
 

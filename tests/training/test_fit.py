@@ -31,6 +31,7 @@ def test_a_small_distribution_is_learned(make, backend):
     assert divergence(enumeration.marginal(teacher), model) < 0.05
 
 
+@pytest.mark.slow
 def test_grey_values_are_drawn_afresh_as_probabilities(backend):
     # Bits drawn once from these 20 rows, or grey values used as activities, would give a lumpy law.
     grey, rbm = np.array([0.1, 0.3, 0.5, 0.6, 0.8, 0.5]), RBM(6, 8)

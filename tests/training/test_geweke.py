@@ -76,6 +76,7 @@ def test_the_sweep_keeps_the_joint_distribution(backend):
     assert largest_drift(backend, 600) < MOST_STANDARD_ERRORS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["prior", "rate"])
 def test_a_wrong_sweep_fails(fault, monkeypatch):
     if fault == "prior":

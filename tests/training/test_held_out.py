@@ -24,6 +24,7 @@ def test_the_search_finds_the_peak_of_a_parabola(peak):
     assert best_decay(lambda decay: -(math.log(decay / peak) ** 2), 1e-3) == pytest.approx(peak)
 
 
+@pytest.mark.slow
 def test_few_rows_are_not_memorised(capsys):
     data = noise(60)
     test = noise(2000)
@@ -89,6 +90,7 @@ def test_a_callback_stops_training_and_the_model_is_finished():
     assert (clusters.shares_of(exact_draws(rbm, 20_000)) - clusters.shares).abs().max() < 0.05
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_as_if_it_had_not_been(tmp_path):
     data = Clusters.of([0.8, 0.2], 40, 0.02).draw(500)
     unbroken = DBN([40, 6, 4])

@@ -41,6 +41,7 @@ def assert_identical(model, other):
     torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [None, 1500])
 def test_a_loop_learns_the_teacher(backend, steps):
     trainer = PCD(rbm := RBM(8, 8), steps=steps, backend=backend)
@@ -56,6 +57,7 @@ def test_a_loop_learns_the_teacher(backend, steps):
     assert gap(rbm) < 0.1
 
 
+@pytest.mark.slow
 def test_one_trainer_after_another_takes_a_dbn_through_its_stages():
     dbn, stages = DBN([8, 8, 6]), []
     for _ in range(4):

@@ -46,6 +46,7 @@ def planted(units):
     return net
 
 
+@pytest.mark.slow
 def test_a_planted_net_is_learned(device):
     data, test, net = planted(3).sample(3000), planted(3).sample(2000), SigmoidBeliefNet([30, 6, 3], device=device)
     history = fit(net, data, epochs=80, seed=0, progress=False)
@@ -53,6 +54,7 @@ def test_a_planted_net_is_learned(device):
     assert log_likelihood(net, test).value > log_likelihood(planted(3), test).value - 0.1  # Of a gain of 9 nats.
 
 
+@pytest.mark.slow
 def test_error_bars_cover_the_truth_and_spare_units_are_not_counted():
     net, truth = planted(6), planted(6).generative[0].weight
     history = fit(net, planted(3).sample(3000), joint_epochs=300, seed=0, progress=False)

@@ -71,6 +71,7 @@ def exact_known_pseudo_likelihood(rbm, rows, known):
     return float(terms[known & is_scored].mean() * known.sum()) / len(rows)
 
 
+@pytest.mark.slow
 def test_validation_may_have_gaps_and_is_scored_on_what_is_known():
     held_out = enumeration.draw_rows(enumeration.teacher(), 256, seed=1)
     known = torch.rand(held_out.shape) < 0.75

@@ -75,6 +75,7 @@ def test_python_threads_can_sample_at_once():
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+@pytest.mark.slow
 def test_a_new_process_follows_pytorchs_threads_and_compiles_nothing(set_threads):
     set_threads(2)
     seeded_chains(RBM(4, 4))
