@@ -1,4 +1,4 @@
-"""RBMs on clustered and small data, beside rbms and scikit-learn at equal time. About an hour on two cores.
+"""RBMs on clustered and small data, beside rbms and scikit-learn at equal time. About two hours on two cores.
 
 The tables are read from the folder that TORCHSTOCH_REFERENCE names, and Fashion-MNIST from that in FASHION_MNIST, by
 default where Debian's package dataset-fashion-mnist puts it.
@@ -31,7 +31,6 @@ from torchstoch.training._stages import Stage
 
 SEEDS = range(5)
 PROBLEMS = range(100)
-SHORT = {"epochs": 30, "ais_steps": 1000, "sample_steps": 100}
 HIDDEN = 100
 TABLES = ["genomes", "nips", "mushrooms", "jester", "nltcs", "plants"]
 SAMPLES = 1000
@@ -48,11 +47,11 @@ def read_table(name: str) -> dict[str, Tensor]:
     return table
 
 
-def trained(data: Tensor, hidden: int, seed: int, epochs: int | None = None) -> tuple[RBM, float]:
+def trained(data: Tensor, hidden: int, seed: int) -> tuple[RBM, float]:
     """Return an RBM that `fit` has trained with its defaults, and the seconds that took."""
     torch.manual_seed(seed)
     rbm = RBM(data.shape[1], hidden)
-    return rbm, seconds(partial(fit, rbm, data, epochs=epochs, seed=seed, progress=False))
+    return rbm, seconds(partial(fit, rbm, data, seed=seed, progress=False))
 
 
 def nearest_shares(centers: Tensor, rows: Tensor) -> Tensor:
@@ -101,9 +100,7 @@ def enumerate_hidden(rbm: RBM) -> tuple[float, Tensor]:
     return float(terms.logsumexp(0)), draws
 
 
-def mixture_rows(
-    seeds: Iterable[int], epochs: int | None = None, ais_steps: int | None = None, sample_steps: int | None = None
-) -> Iterator[list[object]]:
+def mixture_rows(seeds: Iterable[int]) -> Iterator[list[object]]:
     for seed in seeds:
         problem = Problem.random(seed)
         torch.manual_seed(seed)
@@ -111,9 +108,9 @@ def mixture_rows(
         test = problem.draw(3000)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            rbm, _ = trained(data, problem.hidden, seed, epochs)
-            annealed = log_partition(rbm, method="ais", steps=ais_steps, seed=seed, progress=False)
-            sampled = nearest_shares(problem.means, rbm.sample(SAMPLES, sample_steps, progress=False))
+            rbm, _ = trained(data, problem.hidden, seed)
+            annealed = log_partition(rbm, method="ais", seed=seed, progress=False)
+            sampled = nearest_shares(problem.means, rbm.sample(SAMPLES, progress=False))
         log_z, draws = enumerate_hidden(rbm)
         exact = nearest_shares(problem.means, draws)
         variances = (exact * (1 - exact)).clamp(min=1 / SAMPLES) * (1 / SAMPLES + 1 / EXACT_DRAWS)
@@ -238,15 +235,13 @@ def cost_rows(seeds: Iterable[int]) -> Iterator[list[object]]:
 
 
 def main() -> None:
-    names = ["mixtures", "short", "tables", "peers", "silhouettes", "fashion", "cost"]
+    names = ["mixtures", "tables", "peers", "silhouettes", "fashion", "cost"]
     parts = chosen_parts(__doc__, names, ["torch", "numba"])
     trained(torch.eye(20), 4, 0)  # Compiles the kernels.
     header = ["Data", "Trainer", "Seconds", "Test log-likelihood", "Worst share, points", "r of covariances"]
     columns = ["Clusters × bits × hidden", "Nats lost", "Worst share, points", "sample(), z", "AIS, z", "Warnings"]
     if "mixtures" in parts:
-        print_table("Random mixtures", columns, mixture_rows(PROBLEMS[:20]))
-    if "short" in parts:
-        print_table("Random mixtures, in short runs", columns, mixture_rows(PROBLEMS, **SHORT))
+        print_table("Random mixtures", columns, mixture_rows(PROBLEMS))
     if "tables" in parts:
         print_table("Tables", header, table_rows(TABLES, SEEDS))
     if "peers" in parts:
