@@ -133,14 +133,22 @@ def test_a_far_mode_that_training_cannot_lower_is_reported():
 
 
 @pytest.mark.slow
+def test_a_far_mode_is_reported_on_data_with_gaps_too():
+    rbm, data = with_a_far_mode()
+    data[::2, :20] = 1
+    with pytest.warns(UserWarning, match="share of one cluster"), pytest.warns(UserWarning, match="mode far from"):
+        fit(rbm, data, epochs=100, batch_size=40, weight_decay=0, lr=1e-6, **QUIET)
+
+
+@pytest.mark.slow
 def test_a_far_mode_is_not_reported_if_validation_keeps_a_model_without_it(monkeypatch):
     spoilt, data = with_a_far_mode()
 
-    def spoil_and_settle(stage, *arguments):
+    def spoil_and_examine(stage, steps):
         stage.model.load_state_dict(spoilt.state_dict())
-        return _settling.settle(stage, *arguments)
+        return _settling.examine(stage, steps)
 
-    monkeypatch.setattr(_descent, "settle", spoil_and_settle)
+    monkeypatch.setattr(_descent, "examine", spoil_and_examine)
     monkeypatch.setattr(_descent, "better_of", lambda best, *arguments: best or better_of(None, *arguments))
     history = fit(RBM(100, 10), data, validation=data, epochs=100, batch_size=40, weight_decay=0, lr=1e-6, **QUIET)
     assert history[-1]["kept_epoch"] == 1

@@ -23,7 +23,7 @@ from ._optimizers import check_storable, describe
 from ._run import Record, Run, Saved
 from ._schedule import Blocks, Schedule
 from ._settings import Constants, Settings
-from ._settling import settle
+from ._settling import examine, settle
 from ._shares import EVIDENT_ERROR
 from ._stages import EXAMPLES, Stage, build_stage, working_copy
 from ._trainer import Trainer
@@ -128,11 +128,11 @@ class Descent(Run):
         steps = self.trainer.steps
         self.backend.reseed(derive_seed(self.settings.seed, "finish", self.backend.processes.rank))
         stage = self._stage_at(self.model)
-        is_astray = False
         if self._may_settle(epoch):
-            stage.lower_limits = self.trainer.stage.lower_limits
-            is_astray = settle(stage, self.rows, self.settings, steps, self.progress)
-        error = calibrate(stage, self.rows, steps, self.progress)
+            error, is_astray = self._settle_and_calibrate(stage)
+        else:
+            error = calibrate(stage, self.rows, steps, self.progress)
+            is_astray = False
         kept_epoch = epoch
         if self.validation is not None and self.best is not None and self.best["epoch"] < epoch:
             earlier = self._stage_at(self.model)
@@ -160,6 +160,20 @@ class Descent(Run):
         return ({} if error is None else {"share_error": error}) | (
             {} if self.validation is None else {"kept_epoch": kept_epoch}
         )
+
+    def _settle_and_calibrate(self, stage: Stage) -> tuple[float | None, bool]:
+        """Return the error that calibration leaves in a share, and whether the mass ends far from the data."""
+        assert stage.clustering is not None
+        steps = self.trainer.steps
+        stage.lower_limits = self.trainer.stage.lower_limits
+        if stage.clustering.has_gaps:  # Wrong shares make the weights uneven too, and calibration is the cheaper cure.
+            error = calibrate(stage, self.rows, steps, self.progress)
+            if (error is None or error <= _WRONG_SHARE) and not examine(stage, steps).is_astray:
+                return error, False
+        elif not any(examine(stage, steps)):
+            return calibrate(stage, self.rows, steps, self.progress), False
+        is_astray = settle(stage, self.rows, self.settings, steps, self.progress)
+        return calibrate(stage, self.rows, steps, self.progress), is_astray
 
     def _may_settle(self, epoch: int) -> bool:
         """A run that the user has stopped, or has given an optimizer, takes no steps of another kind."""

@@ -4,7 +4,6 @@ Chains seldom visit such a mode, and between visits the data raises it unopposed
 mass. Annealing does find them. Its draws go among the chains, while steps too short to raise new modes lower the old.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -36,7 +35,7 @@ def _annealer(stage: Stage) -> Annealer:
     return Annealer(stage.backend, stage.weights[0], stage.units)
 
 
-class _Findings(NamedTuple):
+class Findings(NamedTuple):
     """Whether annealed chains have uneven weights, and whether most of the weight ends far from the data."""
 
     is_uneven: bool
@@ -44,31 +43,29 @@ class _Findings(NamedTuple):
 
 
 @torch.no_grad()
-def settle(stage: Stage, rows: Rows, settings: Settings, steps_taken: int, progress: bool) -> bool:
-    """Train a finished stage a little further, if its data has no gaps and annealing shows the need.
+def examine(stage: Stage, steps_taken: int) -> Findings:
+    """Anneal a finished stage, to see whether it needs to settle. All processes get the findings of rank 0."""
 
-    Return whether most of its mass still lies far from the data.
-    """
-    if stage.clustering is None or stage.clustering.has_gaps:
-        return False
-    examine = partial(stage.backend.processes.from_leader, partial(_examine, stage, steps_taken))
-    if not any(examine()):
-        return False
+    def anneal() -> Findings:
+        assert stage.clustering is not None
+        annealer = _annealer(stage)
+        effort = effort_for(steps_taken)
+        modes = survey(annealer, stage.clustering.summary, _DRAWING_SWEEPS // 2)
+        particles = annealer.forward(modes.base, *effort)
+        return Findings(particles.effective_size < _EVEN_EFFICIENCY * effort.chains, modes.is_mostly_astray(particles))
+
+    return stage.backend.processes.from_leader(anneal)
+
+
+@torch.no_grad()
+def settle(stage: Stage, rows: Rows, settings: Settings, steps_taken: int, progress: bool) -> bool:
+    """Train a finished stage a little further, and return whether most of its mass still lies far from the data."""
     steps = min(int(_STEP_FRACTION * steps_taken), _MOST_STEPS)
     for fraction in _LR_FRACTIONS:
         _train(stage, rows, settings, steps, fraction * settings.lr_of(stage.name) * stage.lr_factor(), progress)
-        if not examine().is_astray:
+        if not examine(stage, steps_taken).is_astray:
             return False
     return True
-
-
-def _examine(stage: Stage, steps_taken: int) -> _Findings:
-    assert stage.clustering is not None
-    annealer = _annealer(stage)
-    effort = effort_for(steps_taken)
-    modes = survey(annealer, stage.clustering.summary, _DRAWING_SWEEPS // 2)
-    particles = annealer.forward(modes.base, *effort)
-    return _Findings(particles.effective_size < _EVEN_EFFICIENCY * effort.chains, modes.is_mostly_astray(particles))
 
 
 def _train(stage: Stage, rows: Rows, settings: Settings, steps: int, lr: float, progress: bool) -> None:
