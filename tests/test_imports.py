@@ -14,7 +14,7 @@ LEVELS = [
     {"_checks", "_console", "_cuda_graphs", "_precision", "_processes", "_progress", "_transfers", "_warn"},
     {"_storage", "_seeds"},
     {"_units"},
-    {"_backends", "_kernels"},
+    {"_kernels"},
     {"_data", "_modes"},
     {"optim", "mcmc"},
     {"nn", "linear"},

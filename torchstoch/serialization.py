@@ -8,7 +8,7 @@ from ._data.schema import Schema
 from ._modes.mixture import Mixture
 from ._storage.archives import Format
 from ._storage.files import PathLike
-from ._storage.model_format_1 import migrate_from_format_1
+from ._storage.migrations.model_format_1 import migrate_from_format_1
 from .nn._belief_net import BeliefNet, check_model
 
 __all__ = ["load", "save"]

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from .._checks import check_count, check_number
 from .._units import Units
-from .._units.gaussian import _Standardise  # noqa: F401  The first release's pickles look for it here.
 
 
 def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:

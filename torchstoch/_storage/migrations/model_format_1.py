@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from .archives import Contents
+from ..archives import Contents
 
 _CONSTANTS = {
     "square_decay": 0.999,

@@ -1,1 +1,0 @@
-"""The import path that pickles of the first release name. Nothing else belongs here."""

@@ -1,0 +1,1 @@
+"""All that the package knows of what earlier releases saved. See docs/files.md."""
