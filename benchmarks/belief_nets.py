@@ -13,8 +13,8 @@ from torchstoch import datasets
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN, RBM, SigmoidBeliefNet
 from torchstoch.training import fit
-from torchstoch.training._chain import Chain
-from torchstoch.training._posterior import LayerDraw
+from torchstoch.training._sbn.chain import Chain
+from torchstoch.training._sbn.conditionals import LayerDraw
 
 QUIET = {"seed": 0, "progress": False}
 

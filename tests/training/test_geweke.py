@@ -11,8 +11,8 @@ from scipy import stats
 from scipy.special import expit, logit
 
 from torchstoch._kernels.belief_nets import select_backend
-from torchstoch.training._chain import Chain
-from torchstoch.training._posterior import LayerDraw
+from torchstoch.training._sbn.chain import Chain
+from torchstoch.training._sbn.conditionals import LayerDraw
 
 SIZES, ROWS, SWEEPS = (6, 2, 2), 6, 3
 
@@ -80,7 +80,7 @@ def test_the_sweep_keeps_the_joint_distribution(backend):
 @pytest.mark.parametrize("fault", ["prior", "rate"])
 def test_a_wrong_sweep_fails(fault, monkeypatch):
     if fault == "prior":
-        monkeypatch.setattr("torchstoch.training._posterior.BIAS_SD", 2.0)
+        monkeypatch.setattr("torchstoch.training._sbn.conditionals.BIAS_SD", 2.0)
     else:
         gamma = torch._standard_gamma
         monkeypatch.setattr(torch, "_standard_gamma", lambda shape, generator: gamma(shape + 0.5, generator))

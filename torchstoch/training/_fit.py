@@ -11,9 +11,9 @@ from ..nn import DBN, RBM, SigmoidBeliefNet
 from ..nn._belief_net import JOINT
 from ._checkpoint import Checkpoint
 from ._descent import Descent
-from ._gibbs import Gibbs
 from ._inputs import check_trainable, training_rows, validation_rows, weigh
 from ._run import Callback, MakeOptimizer, Record, Run
+from ._sbn.run import Gibbs
 from ._sharing import check_alike, share_out
 
 _PLANS: dict[str, type[Run]] = {"contrastive divergence": Descent, "Gibbs sampling": Gibbs}

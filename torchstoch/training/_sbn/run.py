@@ -6,15 +6,15 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from .._checks import check_count, device_memory
-from .._precision import precise_device
-from .._progress import Bar
-from .._seeds import derive_generator, derive_seed
-from ..nn import SigmoidBeliefNet
-from ..nn._belief_net import layer_stage
-from ._chain import Chain
-from ._posterior import LayerDraw
-from ._run import Run, Saved
+from ..._checks import check_count, device_memory
+from ..._precision import precise_device
+from ..._progress import Bar
+from ..._seeds import derive_generator, derive_seed
+from ...nn import SigmoidBeliefNet
+from ...nn._belief_net import layer_stage
+from .._run import Run, Saved
+from .chain import Chain
+from .conditionals import LayerDraw
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._kernels.belief_nets.interface import Backend, States, row_sums
-from .._precision import precise, precise_device
-from ..nn._latents import Latents, annealing_path
-from ._posterior import LayerDraw, draw_top_bias
+from ..._kernels.belief_nets.interface import Backend, States, row_sums
+from ..._precision import precise, precise_device
+from ...nn._latents import Latents, annealing_path
+from .conditionals import LayerDraw, draw_top_bias
 
-_SETTLING_SWEEPS = 10
+_ANNEALING_SWEEPS = 10
 _PIECE_ROWS = 4096
 
 
@@ -32,7 +32,7 @@ class Chain:
         """Hidden units are brought near their posterior first, or the weights would unlearn what they hold."""
         latents = Latents(backend, [each.layer for each in weights])
         hidden = latents.descend(backend.draw(top_bias.sigmoid().expand(len(visible), -1)))
-        for beta in annealing_path(_SETTLING_SWEEPS)[1:] + [1.0] * (_SETTLING_SWEEPS // 2):
+        for beta in annealing_path(_ANNEALING_SWEEPS)[1:] + [1.0] * (_ANNEALING_SWEEPS // 2):
             latents.sweep(hidden, top_bias[None], visible, beta=beta)
         return cls(backend, visible, weights, top_bias, hidden)
 

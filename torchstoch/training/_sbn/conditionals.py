@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._precision import precise
+from ..._precision import precise
 
 BIAS_SD = 3.0
 # Where fields are large, γ holds a weight near where it was. Stepping to the far side of the conditional (Adler 1981)
