@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -12,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 # A part may import the parts in earlier rows, and none in its own row.
 LEVELS = [
     {"_checks", "_console", "_cuda_graphs", "_precision", "_processes", "_progress", "_transfers", "_warn"},
-    {"_storage", "_seeds"},
+    {"_resampling", "_storage", "_seeds"},
     {"_units"},
     {"_kernels"},
     {"_data", "_modes"},
@@ -48,6 +49,20 @@ def test_imports_run_one_way():
         for other in {name.split(".")[1] for name in imported_names(path)} - {part}:
             assert LEVEL_OF[other] < LEVEL_OF[part], f"{path} imports {other}"
             assert (part, other) != ("nn", "optim"), path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports for annotations, and those inside functions, count too."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "torchstoch").rglob("*.py")
+    }
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imported_names(path)}
+        for module, path in paths.items()
+    }
+    assert "torchstoch.nn._rbm" in graph["torchstoch.nn._dbn"]
+    TopologicalSorter(graph).prepare()  # Its error names the circle.
 
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("[!_]*.py")), ids=lambda path: path.stem)

@@ -84,10 +84,6 @@ class BeliefNet(nn.Module, ABC):
         visible, *hidden = self._widths()
         return self._units.columns(visible), *hidden
 
-    @sizes.setter
-    def sizes(self, _: Iterable[int]) -> None:
-        """Programs that resize the parameters may also set this, which then has nothing left to do."""
-
     @property
     def n_visible(self) -> int:
         """The number of values in a row of data."""

@@ -100,7 +100,7 @@ class DBN(BeliefNet):
         halves: Any = enumerate(zip(self.recognition, self.generative, strict=True))
         return [DirectedPair(up, down, BINARY if index else self._units) for index, (up, down) in halves]
 
-    def _stack(self) -> Stack:
+    def _stack(self) -> Stack[RBM]:
         labels = Labels(self.classes, self._widths()[-2], self.top._stack().top_weights) if self.classes else None
         return Stack(self._pairs(), self.top, labels)
 

@@ -1,19 +1,18 @@
 """Filling in gaps by Gibbs sampling with the known units clamped."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from .._data.rows import Rows
-from .._kernels.belief_nets.interface import Backend
+from .._kernels.belief_nets.interface import Backend, States
 from .._modes.pool import Pool
 from .._progress import Bar
+from .._units import Units
 from .._warn import warn
-
-if TYPE_CHECKING:
-    from ._belief_net import BeliefNet
 
 _CHUNK_ENTRIES = 2**22
 _POOL_DRAWS = 64  # For each group of chains. No two share any, so their spread shows the error from these too.
@@ -42,11 +41,33 @@ class Imputation:
     probabilities: Tensor | None = field(default=None, repr=False)
 
 
+class Imputable(Protocol):
+    """What an `Imputer` asks of a model. `BeliefNet` describes each part."""
+
+    @property
+    def _units(self) -> Units: ...
+
+    @property
+    def _like(self) -> Tensor: ...
+
+    def _widths(self) -> list[int]: ...
+
+    def _visible_fields(self, hidden: Tensor) -> Tensor: ...
+
+    def _first_hidden_draws(
+        self, backend: Backend, count: int, steps: int, progress: bool
+    ) -> tuple[States, bool] | None: ...
+
+    def _clamped_sweeps(
+        self, backend: Backend, visible: States, known: States, warmup: int, pool: Pool | None
+    ) -> Iterator[States]: ...
+
+
 @dataclass
 class Imputer:
     """Runs `chains` chains of `steps` sweeps for each row."""
 
-    model: "BeliefNet"
+    model: Imputable
     backend: Backend
     chains: int
     steps: int

@@ -109,7 +109,7 @@ class RBM(BeliefNet):
             "hidden_bias": (self.hidden_bias, (hidden,)),
         }
 
-    def _stack(self) -> Stack:
+    def _stack(self) -> Stack["RBM"]:
         return Stack([], self)
 
     def _guess_record(self) -> frozenset[str]:

@@ -1,7 +1,7 @@
 """The layers of an RBM or a DBN, as training and likelihoods see them."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,22 @@ from .._modes.sampling import quick_draws
 from .._units import Units, Weights
 from ._labels import Labels
 
-if TYPE_CHECKING:
-    from ._rbm import RBM
+
+class _Top(Protocol):
+    """What a `Stack` asks of the RBM on its top."""
+
+    weight: nn.Parameter
+    visible_bias: nn.Parameter
+    hidden_bias: nn.Parameter
+    _summary: Mixture | None
+
+    @property
+    def _units(self) -> Units: ...
+
+    def _machine(self, backend: Backend) -> Machine: ...
+
+
+Top = TypeVar("Top", bound=_Top)
 
 
 class Samplers(NamedTuple):
@@ -53,7 +67,7 @@ class DirectedPair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stack:
+class Stack(Generic[Top]):
     """An RBM on top of any number of directed pairs, which are listed from the visible layer up.
 
     Attributes:
@@ -61,7 +75,7 @@ class Stack:
     """
 
     directed: list[DirectedPair]
-    top: "RBM"
+    top: Top
     labels: Labels | None = None
 
     @property
