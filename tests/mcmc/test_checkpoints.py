@@ -10,7 +10,7 @@ from sampler_runs import RUNS, run
 from torch.distributions import constraints
 
 from torchstoch import mcmc
-from torchstoch.mcmc import _checkpoint, _constants, _hamiltonian
+from torchstoch.mcmc import _constants, _hamiltonian
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 pytestmark = pytest.mark.filterwarnings("ignore:the chains have not mixed", "ignore:.*diverged", "ignore:the ladder")
@@ -67,17 +67,6 @@ def test_a_changed_constant_is_refused_and_a_changed_repr_is_not(tmp_path, monke
     monkeypatch.setattr(_hamiltonian, "WINDOWS", _constants.WINDOWS._replace(last=0.7))
     with pytest.raises(ValueError, match=r"windows\.last is 0\.8, not 0\.7"):
         run("hmc", tmp_path / "run.pt", 6)
-
-
-def test_an_argument_that_is_added_later_has_its_old_value_in_old_files(tmp_path, monkeypatch):
-    run("hmc", tmp_path / "run.pt", 2)
-    monkeypatch.setitem(_checkpoint._ADDED_LATER, "HMC", {"jitter": 0.0})
-    kernel = mcmc.HMC(target_acceptance=0.8)
-    kernel.jitter = 0.5
-    with pytest.raises(ValueError, match=r"jitter is 0\.0, not 0\.5"):
-        run("hmc", tmp_path / "run.pt", 4, kernel=kernel)
-    kernel.jitter = 0.0
-    assert torch.equal(run("hmc", tmp_path / "run.pt", 4, kernel=kernel).log_prob, run("hmc", None, 4).log_prob)
 
 
 @pytest.mark.slow

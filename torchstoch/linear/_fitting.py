@@ -2,13 +2,13 @@
 
 import copy
 import math
-import zlib
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from .._seeds import derive_seed
+from .._storage.identities import checksum, difference
 from .._warn import warn
 from ._methods import SAGA, SGD, SVRG
 from ._modules import as_module
@@ -58,8 +58,7 @@ def identity_of(problem: Problem, method: Stochastic | None) -> dict[str, Any]:
         identity["rows"] = None if isinstance(method, SGD) else problem.design.rows
     if isinstance(method, SAGA):  # Its table and their mean belong to these rows, in this order.
         parts = (problem.targets, problem.sample_weight, problem.squared_lengths)
-        checksums = (zlib.crc32(part.float().numpy(force=True).data) for part in parts)
-        identity["checksum of the rows"] = "-".join(f"{checksum:08x}" for checksum in checksums)
+        identity["checksum of the rows"] = "-".join(checksum([part]) for part in parts)
     return identity
 
 
@@ -69,12 +68,8 @@ def check_resumable(resume: Any) -> None:
 
 
 def check_identity(resume: Solution, identity: dict[str, Any]) -> None:
-    for name, ours in identity.items():
-        theirs = resume._state.identity.get(name)
-        if theirs != ours:
-            raise ValueError(
-                f"resume is from another problem: its {name} is {theirs}, not {ours}; repeat its arguments"
-            )
+    if (found := difference(resume._state.identity, identity)) is not None:
+        raise ValueError(f"resume is from another problem: {found}; repeat its arguments")
 
 
 def has_solver(resume: Solution | None) -> bool:

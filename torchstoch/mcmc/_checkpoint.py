@@ -18,10 +18,6 @@ from ._metric_fit import from_scale
 from ._positions import apply, first
 from ._tempering import ParallelTempering, first_ladder
 
-# What was added to identities after format 2 was fixed, with the values that runs had until then. A kernel's settings
-# go under its class name, as in {"HMC": {"jitter": 0.0}}, and the arguments of `sample` under "sample".
-_ADDED_LATER: dict[str, dict[str, Any]] = {}
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -57,22 +53,9 @@ def _kernel_identity(name: str, kernel: Kernel) -> dict[str, Any]:
 
 def check_identity(path: Path, saved: Contents, identity: Mapping[str, Any], kernel: Kernel, constraints: Any) -> None:
     """Refuse the checkpoint `saved` unless it is from the run that has this `identity`."""
-    if saved["from_format_1"]:
-        # Such a file knows only the arguments that there were, as text. It goes on under the present constants.
-        known = {name: identity[name] for name in saved["identity"]}
-        identity = known | {"kernel": _format_1_text(kernel), "constraints": repr(constraints)}
-        check_same_run(path, saved["identity"], identity)
-    else:
-        check_same_run(path, saved["identity"], identity, _defaults(saved["identity"]))
-
-
-def _defaults(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that an older `identity` may lack, for `sample` and for each kernel in it, however deeply nested."""
-    defaults = dict(_ADDED_LATER.get("sample", {}))
-    for name, kind in identity.items():
-        if name.startswith("kernel") and isinstance(kind, str):
-            defaults |= {f"{name}.{key}": value for key, value in _ADDED_LATER.get(kind, {}).items()}
-    return defaults
+    if saved["from_format_1"]:  # Such a file has the kernel and the constraints only as text.
+        identity = {**identity, "kernel": _format_1_text(kernel), "constraints": repr(constraints)}
+    check_same_run(path, saved["identity"], identity)
 
 
 def _format_1_text(kernel: Any) -> str:

@@ -61,7 +61,7 @@ class Gibbs(Kernel):
 
     def settings(self) -> dict[str, Any]:
         """The order, and each block with its kernel. Conditionals, like the density, cannot be compared."""
-        settings = super().settings()
+        settings = super().settings() | {"number of blocks": len(self.blocks)}
         for index, (key, update) in enumerate(self.blocks):
             settings[f"block {index}"] = str(key)
             settings[f"update {index}"] = update if isinstance(update, Kernel) else "conditional"
