@@ -16,6 +16,7 @@ from torch.nn.functional import one_hot
 
 from .._kernels.belief_nets.interface import Backend, States
 from .._progress import Bar
+from .._resampling import effective_sample_size, systematic
 from .._units import Units, Weights
 from .mixture import Mixture, affinities
 
@@ -40,9 +41,7 @@ def sweep_counts(sweeps: int, chains: int, weights: int, device: torch.device) -
 
 def evenly(backend: Backend, shares: Tensor, count: int) -> Tensor:
     """Return `count` indices on the CPU, in order, each as often as its share says on average and within one."""
-    positions = (torch.arange(count, device="cpu") + backend.uniform(1).cpu().double()) / count
-    cumulative = shares.cpu().double().cumsum(0)
-    return torch.searchsorted(cumulative[:-1], positions * cumulative[-1])
+    return systematic(shares.cpu().double(), count, backend.uniform(1).cpu().double())
 
 
 class Base(NamedTuple):
@@ -82,7 +81,7 @@ class Particles(NamedTuple):
     @property
     def effective_size(self) -> float:
         """The number of independent draws that these are worth."""
-        return float(1 / self.log_weights.softmax(0).square().sum())
+        return effective_sample_size(self.log_weights)
 
     def variance_of_log_shares(self, fractions: Tensor) -> float:
         """Return the variance of `fractions @ log_shares`, by the delta method."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, linear, logsigmoid
 
+from .._resampling import systematic
 from .base import Units, Weights, check_reals, softplus
 
 _FLIPS = 8  # The units of each row from which the pseudo-likelihood is estimated.
@@ -90,10 +91,8 @@ class BinaryUnits(Units):
         # In sparse data the few units that are on carry most of the sum, so half the picks go to them.
         on = activities.sum(1, keepdim=True)
         pick_weights = activities / on.clamp(min=1) + (1 - activities) / (width - on).clamp(min=1)
-        cumulative = pick_weights.cumsum(1)
-        totals = cumulative[:, -1:]
-        strata = (torch.arange(_FLIPS, device="cpu") + torch.rand(rows, 1, generator=generator, device="cpu")) / _FLIPS
-        picks = torch.searchsorted(cumulative, strata.to(totals) * totals).clamp(max=width - 1)
+        totals = pick_weights.sum(1, keepdim=True)
+        picks = systematic(pick_weights, _FLIPS, torch.rand(rows, 1, generator=generator, device="cpu").to(totals))
 
         fields = linear(activities, rbm.weight, rbm.bias)[:, None]
         signs = 1 - 2 * activities.gather(1, picks)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._precision import precise
+from .._resampling import effective_sample_size, systematic
 
 ISLANDS = 16
 _WIDENING = 2.1314 / 1.96  # Student's t at 15 degrees of freedom, so that 1.96 errors either way cover 95%.
@@ -18,8 +19,7 @@ def next_power(log_likelihood: Tensor, beta: float) -> float:
     values = values - values.max()
 
     def is_gentle(rise: float) -> bool:
-        weights = (rise * values).exp()
-        return bool(weights.sum() ** 2 >= _KEPT_ESS * len(values) * weights.square().sum())
+        return effective_sample_size(rise * values) >= _KEPT_ESS * len(values)
 
     if is_gentle(1 - beta):
         return 1.0
@@ -50,10 +50,10 @@ class Islands:
         totals = [on_cpu[members] + so_far for members, so_far in zip(self._members, self._log_evidences, strict=True)]
         self._log_evidences = torch.stack([each.logsumexp(0) - math.log(len(each)) for each in totals])
         if together:
-            return _systematic(torch.cat(totals), len(on_cpu)).to(log_weights.device)
+            return _ancestors(torch.cat(totals), len(on_cpu)).to(log_weights.device)
         sources = [
             # An island that has died out is refilled only to keep the batch whole. Its evidence stays 0.
-            members[_systematic(each, len(each))] if each.max() > -math.inf else _systematic(on_cpu, len(each))
+            members[_ancestors(each, len(each))] if each.max() > -math.inf else _ancestors(on_cpu, len(each))
             for members, each in zip(self._members, totals, strict=True)
         ]
         return torch.cat(sources).to(log_weights.device)
@@ -65,7 +65,7 @@ class Islands:
 
     def effective_count(self) -> float:
         """The number of islands among which the evidence is, in effect, shared."""
-        return float(1 / self._log_evidences.softmax(0).square().sum())
+        return effective_sample_size(self._log_evidences)
 
     def fraction_error(self, is_counted: Tensor, sources: Tensor) -> float:
         """The standard error of the fraction of the draws that `is_counted`, which descend from `sources`."""
@@ -76,9 +76,5 @@ class Islands:
         return _WIDENING * math.sqrt(ISLANDS) * float(sums.std()) / len(deviations)
 
 
-def _systematic(log_weights: Tensor, count: int) -> Tensor:
-    """`count` indices, among which each is as often as its weight asks, to within 1."""
-    edges = (log_weights - log_weights.max()).exp().cumsum(0)
-    offset = torch.rand((), dtype=torch.float64, device="cpu")
-    marks = (torch.arange(1, count + 1, device="cpu").double() - offset) / count
-    return torch.searchsorted(edges, marks * edges[-1])
+def _ancestors(log_weights: Tensor, count: int) -> Tensor:
+    return systematic(log_weights.softmax(0), count, torch.rand((), dtype=torch.float64, device="cpu"))

@@ -9,8 +9,8 @@ import math
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
+from .._resampling import systematic
 from ._kernel import Info, Kernel, State, Tuning, accept
 from ._metropolis import Metropolis
 from ._positions import choose, take
@@ -77,9 +77,7 @@ def _move_one_coordinate(state: State) -> tuple[State, Info]:
 def _resampled(state: State) -> State:
     """Copy each chain as often as the cooling since the last time has raised its weight."""
     weights = ((state.beta - state.tuning["beta"]) * (state.log_prob - state.log_prob.max())).nan_to_num(0).softmax(0)
-    chains = len(weights)
-    marks = (torch.arange(chains, device=weights.device) + torch.rand_like(weights[0])) / chains
-    sources: Tensor = torch.searchsorted(weights.cumsum(0), marks).clamp(max=chains - 1)
+    sources = systematic(weights, len(weights), torch.rand_like(weights[0]))
     return replace(
         state,
         position=take(state.position, sources),
