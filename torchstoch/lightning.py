@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ._warn import warn
-from .optim._batch_norm import call_on_batch
-from .optim._forward_check import ForwardCheck
-from .optim._trainers import Showing, Validation, check_batches, find_averagers
+from .optim._averaging.batch_norm import call_on_batch
+from .optim._trainers.forward_check import ForwardCheck
+from .optim._trainers.showing import Showing, Validation, check_batches, find_averagers
 
 __all__ = ["AveragingCallback"]
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .optim._batch_norm import call_on_batch
-from .optim._trainers import Showing, Validation, check_batches, find_averagers, has_other_processes
+from .optim._averaging.batch_norm import call_on_batch
+from .optim._trainers.showing import Showing, Validation, check_batches, find_averagers, has_other_processes
 
 __all__ = ["AveragingCallback"]
 

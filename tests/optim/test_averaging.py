@@ -221,3 +221,15 @@ def test_a_failed_refresh_leaves_batch_norm_as_it_was():
         with pytest.raises(ValueError, match=message), optimizer.averaged(model, batches):
             pass
         assert (model[1].momentum, model[1].training) == (0.1, False)
+
+
+@pytest.mark.parametrize("name", ["Polyak(Adam)", "PostHoc(DecayingSGD)", "Polyak(Exponential(SAGA))"])
+def test_update_average_after_the_rules_step_equals_the_wrappers_step(name):
+    model = new_model()
+    optimizer = rule = WRAPPERS[name](model.parameters())
+    while hasattr(rule, "optimizer"):
+        rule = rule.optimizer
+    for index in range(8):
+        train(model, rule, [index])
+        optimizer.update_average()
+    assert_identical(outcome(model, optimizer), reference(name, 8))

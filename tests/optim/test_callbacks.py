@@ -20,7 +20,7 @@ from trainer_workers import (
     validation_loss,
 )
 
-from torchstoch.optim._loaders import take_batches
+from torchstoch.optim._trainers.loaders import take_batches
 
 lightning = pytest.importorskip("lightning")
 transformers = pytest.importorskip("transformers")

@@ -153,5 +153,5 @@ def test_state_of_format_2_goes_on(name):
 
 def test_pytorchs_private_names_are_in_one_module():
     private = re.compile(r"torch(\.\w+)*\._[a-z]|from torch.* import .*\b_|\b_optimizer_\w+_hooks")
-    users = {path.name for path in Path(optim.__file__).parent.glob("*.py") if private.search(path.read_text("utf-8"))}
+    users = {path.name for path in Path(optim.__file__).parent.rglob("*.py") if private.search(path.read_text("utf-8"))}
     assert users == {"_pytorch.py"}

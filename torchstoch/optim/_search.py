@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset, default_collate
 from .._checks import check_count, check_number
 from .._progress import Bar
 from .._seeds import derive_generator, derive_seed, private_rng, resolve_seed
-from ._averager import Averager
+from ._averaging.averager import Averager
 from ._isolation import restored_model, restored_random_state
 
 _FEWEST_BATCHES = 10  # Fewer steps cannot show that a step size is unstable.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..optim import CenteredAdam
-from ..optim._wrapper import Wrapper
+from ..optim._averaging.wrapper import Wrapper
 
 _PLAIN = (bool, int, float, str, type(None))
 _STORABLE = (*_PLAIN, Tensor, torch.nn.Parameter, torch.dtype, torch.device)

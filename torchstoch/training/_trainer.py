@@ -303,9 +303,8 @@ class Trainer:
 
     def end_block(self) -> None:
         """Add the iterate to the default average. A user's wrapper has been adding at each step."""
-        if self._is_default:
-            self.clear_gradient()
-            self.optimizer.step()
+        if self._is_default and isinstance(self.optimizer, PolyakAveraging):
+            self.optimizer.update_average()
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The two passes of a step of `AutoSGD` over many float32 tensors. `optim/_auto_passes.py` has their plain twins.
+"""The two passes of a step of `AutoSGD` over many float32 tensors. Their plain twins are in `optim/_rules`.
 
 Each row of `table` is a length and the addresses of the weights, gradients, starts, leads and squares. Tensors are cut
 into pieces of a fixed size, whose sums are added in order, so the result does not depend on the number of threads.

@@ -6,4 +6,12 @@ MOVED: dict[str, str] = {
     "linear._low_rank:LowRank": "linear._modules:LowRank",
     "nn._belief_net:Imputation": "nn._imputation:Imputation",
     "nn._classifier:_Standardise": "_units.gaussian:_Standardise",
+    "optim._auto_sgd": "optim._rules.auto_sgd",
+    "optim._averages": "optim._averaging.averages",
+    "optim._centered_adam": "optim._rules.centered_adam",
+    "optim._post_hoc": "optim._averaging.post_hoc",
+    "optim._saga": "optim._rules.saga",
+    "optim._sgd": "optim._rules.sgd",
+    "optim._sgld": "optim._rules.sgld",
+    "optim._svrg": "optim._rules.svrg",
 }

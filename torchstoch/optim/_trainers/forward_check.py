@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._batch_norm import batch_norms, read_statistics
-from ._isolation import restored_buffers, restored_random_state
-from ._pytorch import BatchNorm
+from .._averaging.batch_norm import batch_norms, read_statistics
+from .._isolation import restored_buffers, restored_random_state
+from .._pytorch import BatchNorm
 
 # In standard deviations for a mean, and in the logarithm for a variance. Augmentations such as mixup stay below it.
 _LARGEST_DIFFERENCE = 1.0

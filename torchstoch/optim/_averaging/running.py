@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._checks import check_count
-from ._averager import Averager
-from ._base import BaseOptimizer, Closure, Entry
-from ._fused import Blends, blend_fused
-from ._pytorch import eager, foreach_copy_, foreach_lerp_
-from ._scalars import Scalar, next_count
-from ._tensors import wide_dtype
-from ._wrapper import Wrapper
+from ..._checks import check_count
+from .._base import BaseOptimizer, Closure, Entry
+from .._fused import Blends, blend_fused
+from .._pytorch import eager, foreach_copy_, foreach_lerp_
+from .._scalars import Scalar, next_count
+from .._tensors import wide_dtype
+from .averager import Averager
+from .wrapper import Wrapper
 
 Device = torch.device | str | None
 
@@ -67,6 +67,20 @@ class Averaging(Wrapper, Averager):
             loss = self._step_inner(closure, options)
         self._finish_blends(step, blends, masses)
         return loss
+
+    def update_average(self) -> None:
+        """Add the parameters, as they are now, to the average as its next iterate, and take no step.
+
+        This is for loops that move the parameters by other means than `step`.
+        """
+        self._check_not_swapped()
+        if isinstance(self._inner, Averaging):
+            self._inner.update_average()
+        step = self._next_step()
+        if self.capturable:
+            self._blend_on_device(step)
+        else:
+            self._finish_blends(step, *self._plan_blends(step))
 
     def _step_inner(self, closure: Closure | None, options: dict[str, Any]) -> Any:
         return self._inner.step(**options) if closure is None else self._inner.step(closure, **options)

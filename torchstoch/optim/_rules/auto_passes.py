@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._base import Entry
-from ._fused import should_fuse, suits_kernel
-from ._pytorch import (
+from .._base import Entry
+from .._fused import should_fuse, suits_kernel
+from .._pytorch import (
     foreach_add,
     foreach_add_,
     foreach_addcmul_,
@@ -21,9 +21,9 @@ from ._pytorch import (
     foreach_sub,
     foreach_sub_,
 )
-from ._scalars import Scalar
-from ._step_finder import Move
-from ._tensors import as_real, dense_gradient, whole, wide_dtype
+from .._scalars import Scalar
+from .._tensors import as_real, dense_gradient, whole, wide_dtype
+from .step_finder import Move
 
 PULL = 0.9  # How far from the iterate toward the average the gradient is taken.
 BUFFERS = ("start", "lead", "square")  # x₀, z − x, and the mean square of the gradient.
@@ -102,7 +102,7 @@ class FusedPasses:
     """The same for float32 parameters on the CPU, with each pass in one kernel."""
 
     def __init__(self, parameters: list[Tensor], state: Mapping[Tensor, Entry], objective: Objective) -> None:
-        from .._kernels.optim import auto_sgd
+        from ..._kernels.optim import auto_sgd
 
         self.kernels = auto_sgd
         self.parameters = parameters

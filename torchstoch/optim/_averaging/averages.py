@@ -5,10 +5,9 @@ from typing import ClassVar
 
 from torch.optim import Optimizer
 
-from .._checks import check_count, check_number
-from ._averaging import Averaging, Device
-from ._scalars import Scalar, ratio
-from ._weights import polyak_share
+from ..._checks import check_count, check_number
+from .._scalars import Scalar, ratio
+from .running import Averaging, Device
 
 
 class PolyakAveraging(Averaging):
@@ -56,7 +55,7 @@ class PolyakAveraging(Averaging):
 
     def _advance(self, step: Scalar, mass: Scalar) -> tuple[Scalar, Sequence[Scalar]]:
         has_started = step > self.start
-        return mass + has_started, [has_started * polyak_share(mass + 1, self.eta)]
+        return mass + has_started, [has_started * (self.eta / (mass + self.eta))]
 
 
 class ExponentialAveraging(Averaging):

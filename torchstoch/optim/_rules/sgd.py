@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ._base import Group, Rule
-from ._fused import Blends, descend_fused
-from ._pytorch import foreach_add, foreach_add_, foreach_copy_, foreach_mul_, is_watched
-from ._scalars import next_count
-from ._tensors import add_scaled_, dense_gradient, squared_norm
+from .._base import Group, Rule
+from .._fused import Blends, descend_fused
+from .._pytorch import foreach_add, foreach_add_, foreach_copy_, foreach_mul_, is_watched
+from .._scalars import next_count
+from .._tensors import add_scaled_, dense_gradient, squared_norm
 
 
 class _CountingRule(Rule):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ._scalars import Scalar, maximum, minimum, ratio, where
+from .._scalars import Scalar, maximum, minimum, ratio, where
 
 SQUARE_DECAY = 0.999
 

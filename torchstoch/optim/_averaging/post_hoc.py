@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._checks import check_count, check_number
-from .._progress import Bar
-from .._storage.files import PathLike
-from .._warn import warn
-from ._averaging import Averaging, Device
-from ._base import Closure, Entry
-from ._batch_norm import Forward
-from ._isolation import restored_random_state
-from ._profiles import Profile, mixture, newest_fraction
-from ._pytorch import eager
-from ._scalars import Scalar
-from ._snapshots import read_snapshot, write_snapshot
-from ._tensors import sharded_like
+from ..._checks import check_count, check_number
+from ..._progress import Bar
+from ..._storage.files import PathLike
+from ..._warn import warn
+from .._base import Closure, Entry
+from .._isolation import restored_random_state
+from .._pytorch import eager
+from .._scalars import Scalar
+from .._tensors import sharded_like
+from .batch_norm import Forward
+from .profiles import Profile, mixture, newest_fraction
+from .running import Averaging, Device
+from .snapshots import read_snapshot, write_snapshot
 
 _LENGTHS = (1 / 81, 1 / 27, 1 / 9, 1 / 3)
 _CANDIDATES = [2 ** (-half / 2) for half in range(21)]
@@ -170,6 +170,12 @@ class PostHocAveraging(Averaging):
         if self.folder is not None:
             self._write_snapshot_if_due(self.folder)
         return loss
+
+    def update_average(self) -> None:
+        """Add the parameters, as they are now, to the averages as their next iterate, and take no step."""
+        super().update_average()
+        if self.folder is not None:
+            self._write_snapshot_if_due(self.folder)
 
     @eager
     def _write_snapshot_if_due(self, folder: Path) -> None:

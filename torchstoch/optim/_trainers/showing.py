@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._checks import check_count
-from ._averager import Averager
-from ._batch_norm import Forward, batch_norms
-from ._isolation import fixed_random_state, restored_modes
-from ._loaders import is_indexed, take_batches
-from ._post_hoc import PostHocAveraging
-from ._pytorch import BatchNorm
+from ..._checks import check_count
+from .._averaging.averager import Averager
+from .._averaging.batch_norm import Forward, batch_norms
+from .._averaging.post_hoc import PostHocAveraging
+from .._isolation import fixed_random_state, restored_modes
+from .._pytorch import BatchNorm
+from .loaders import is_indexed, take_batches
 
 Batches = int | Iterable[Any]
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ._base import Group, Rule
-from ._scalars import Scalar, maximum, next_count
-from ._tensors import add_scaled_, as_real, dense_gradient, wide_dtype, wide_zeros
+from .._base import Group, Rule
+from .._scalars import Scalar, maximum, next_count
+from .._tensors import add_scaled_, as_real, dense_gradient, wide_dtype, wide_zeros
 
 
 class _Center(NamedTuple):

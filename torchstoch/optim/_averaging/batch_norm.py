@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._warn import warn
-from ._isolation import restored_buffers, restored_modes, restored_random_state
-from ._pytorch import BatchNorm, is_compiled
+from ..._warn import warn
+from .._isolation import restored_buffers, restored_modes, restored_random_state
+from .._pytorch import BatchNorm, is_compiled
 
 Forward = Callable[[nn.Module, Any], Any]
 Statistics = dict[BatchNorm, dict[str, Tensor]]

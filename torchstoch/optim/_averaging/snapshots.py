@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from .._storage.archives import Format
-from ._tensors import checksum, whole
+from ..._storage.archives import Format
+from .._tensors import checksum, whole
 
 _FORMAT = Format("torchstoch averages", "PostHocAveraging")
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._checks import check_count, device_memory
-from ._base import Entry, Group, Rule
-from ._pytorch import local_shard
-from ._scalars import Scalar
-from ._tensors import add_scaled_, dense_gradient, wide_dtype, wide_zeros
+from ..._checks import check_count, device_memory
+from .._base import Entry, Group, Rule
+from .._pytorch import local_shard
+from .._scalars import Scalar
+from .._tensors import add_scaled_, dense_gradient, wide_dtype, wide_zeros
 
 
 class SAGA(Rule):

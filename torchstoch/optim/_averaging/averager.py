@@ -9,9 +9,11 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from .._warn import warn
-from ._base import BaseOptimizer, Entry, StateDict
-from ._batch_norm import (
+from ..._warn import warn
+from .._base import BaseOptimizer, Entry, StateDict
+from .._isolation import restored_buffers, restored_modes
+from .._tensors import checksum
+from .batch_norm import (
     Forward,
     Statistics,
     batch_norms,
@@ -20,8 +22,6 @@ from ._batch_norm import (
     refresh_statistics,
     write_statistics,
 )
-from ._isolation import restored_buffers, restored_modes
-from ._tensors import checksum
 
 _swapped_in: "WeakSet[Averager]" = WeakSet()
 

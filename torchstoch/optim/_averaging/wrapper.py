@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._warn import warn
-from ._base import BaseOptimizer, Entry, Group, StateDict
-from ._pytorch import HOOK_TABLES, eager, hooks, set_up_hooks
+from ..._warn import warn
+from .._base import BaseOptimizer, Entry, Group, StateDict
+from .._pytorch import HOOK_TABLES, eager, hooks, set_up_hooks
 
 
 class Wrapper(BaseOptimizer):

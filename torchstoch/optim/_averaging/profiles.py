@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ._scalars import Scalar
+from .._scalars import Scalar
 
 _RIDGE = 1e-7  # Profiles can be nearly alike, and huge coefficients would magnify the rounding of the averages.
 _AGE_PENALTY = 10

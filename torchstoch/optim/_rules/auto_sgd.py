@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._warn import warn
-from ._auto_passes import BUFFERS, PULL, FusedPasses, Objective, PlainPasses, plan_passes
-from ._averager import Averager
-from ._base import Closure, Entry, Group, Rule, StateDict, refuse_start_in_graph
-from ._pytorch import foreach_copy_
-from ._scalars import Scalar, minimum, on_device, ratio, where
-from ._step_finder import SQUARE_DECAY, Finder, Move, advance
-from ._tensors import as_real, squared_norm, total, wide_dtype, wide_zeros
+from ..._warn import warn
+from .._averaging.averager import Averager
+from .._base import Closure, Entry, Group, Rule, StateDict, refuse_start_in_graph
+from .._pytorch import foreach_copy_
+from .._scalars import Scalar, minimum, on_device, ratio, where
+from .._tensors import as_real, squared_norm, total, wide_dtype, wide_zeros
+from .auto_passes import BUFFERS, PULL, FusedPasses, Objective, PlainPasses, plan_passes
+from .step_finder import SQUARE_DECAY, Finder, Move, advance
 
 _FLOOR = 0.1  # Of a parameter's mean gradient size. It keeps rarely used coordinates from leaping.
 _GROUP_FLOOR = 1e-4  # Of the group's. It holds still a parameter whose gradient is only rounding error.

@@ -1,0 +1,1 @@
+"""Averages of an optimizer's iterates, and the ways to get at them."""

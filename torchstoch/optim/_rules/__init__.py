@@ -1,0 +1,1 @@
+"""Update rules: the optimizers that move the parameters."""
