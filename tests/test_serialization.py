@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 from enumeration import randomised
+from torch.utils.serialization import config
 
 import torchstoch
 from torchstoch.nn import DBN, RBM
@@ -70,6 +71,19 @@ def test_bad_files_are_named_with_the_cause(path, damage, message):
     damage(path)
     with pytest.raises(ValueError, match=f"model.pt .*{message}"):
         torchstoch.load(path)
+
+
+@pytest.mark.parametrize("setting", [{"load.mmap": True}, {"save.compute_crc32": False}], ids=str)
+def test_pytorchs_settings_neither_spoil_a_file_nor_hide_its_damage(path, setting):
+    model, contents = torchstoch.load(path), torch.load(path)
+    with config.patch(setting):
+        torch.save(contents, path)  # Written under the setting, as earlier releases did.
+        torch.testing.assert_close(torchstoch.load(path).state_dict(), model.state_dict())
+        torchstoch.save(model, path)
+        torch.testing.assert_close(torchstoch.load(path).state_dict(), model.state_dict())
+        flip_a_bit(path)
+        with pytest.raises(ValueError, match="fails its checksum"):
+            torchstoch.load(path)
 
 
 def test_no_code_runs_on_loading(path):

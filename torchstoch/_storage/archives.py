@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.serialization import config
 
 from .files import PathLike, atomic_write
 
@@ -34,7 +35,7 @@ class Format:
 
     def write(self, path: PathLike, contents: Contents) -> None:
         """Write `contents` in the current version, atomically."""
-        with atomic_write(path) as file:
+        with atomic_write(path) as file, config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
             torch.save({"format": self.name, "version": self.version, **contents}, file)
 
     def read(self, path: PathLike) -> Contents:
@@ -63,10 +64,11 @@ def _load(path: PathLike) -> Any:
         try:
             # torch.load ignores the archive's checksums, so a flipped bit would become a wrong weight.
             with zipfile.ZipFile(file) as archive:
-                damaged_entry = archive.testzip()
+                has_checksums = any(entry.CRC for entry in archive.infolist())  # PyTorch can be set to omit them.
+                damaged_entry = archive.testzip() if has_checksums else None
             if damaged_entry is None:
                 file.seek(0)
-                return torch.load(file, map_location="cpu", weights_only=True)
+                return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
         except MemoryError:
             raise
         except Exception as error:  # Unpickling foreign bytes can raise nearly anything.
