@@ -7,7 +7,8 @@ from torchstoch._kernels.belief_nets import verdicts
 
 @pytest.fixture(autouse=True)
 def _no_verdicts(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # For child processes.
+    monkeypatch.setattr(verdicts, "user_cache_path", lambda name, **_: tmp_path / "cache" / name)
     belief_nets._advise_check.cache_clear()
     yield
     verdicts.setting.cache_clear()

@@ -201,6 +201,17 @@ def test_auto_takes_the_fastest_path_that_has_passed_and_suits_the_model(gpu):
         RBM(3, 2, device="cuda")._backend("triton")
 
 
+@pytest.mark.parametrize("edited", ["_units/binary.py", "_modes/jumps.py", "optim/_base.py"])
+def test_an_edit_of_any_code_that_a_graph_captures_ends_a_verdict(tmp_path, monkeypatch, edited):
+    assert (verdicts._PACKAGE / edited).parent.is_dir()
+    monkeypatch.setattr(verdicts, "_PACKAGE", tmp_path)
+    (tmp_path / edited).parent.mkdir()
+    (tmp_path / edited).write_text("step = 1")
+    before = verdicts._source_checksum()
+    (tmp_path / edited).write_text("step = 2")
+    assert verdicts._source_checksum() != before
+
+
 @pytest.mark.parametrize("changed", ["_driver_version", "_source_checksum", "_version"])
 def test_a_verdict_holds_only_for_its_versions(proven_gpu, monkeypatch, changed):
     assert verdicts.recorded(proven_gpu.device)

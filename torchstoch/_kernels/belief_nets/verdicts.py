@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from platformdirs import user_cache_path
 
 from ..._storage.files import atomic_write
 from .cuda import LARGE_TILES, SMALL_TILES, Tuning
@@ -21,6 +21,7 @@ from .cuda import LARGE_TILES, SMALL_TILES, Tuning
 PASSED = "passed"
 FAILED = "failed"
 SKIPPED = "skipped"
+_PACKAGE = Path(__file__).parents[2]
 
 
 class Verdict(NamedTuple):
@@ -66,11 +67,9 @@ def _driver_version() -> str:
 
 
 def _source_checksum() -> str:
-    """A checkout changes without a new version, and its old verdict says nothing of new kernels."""
+    """A checkout changes without a new version. Graphs capture code from all over the package, so all of it counts."""
     digest = hashlib.blake2b(digest_size=4)
-    kernels = Path(__file__).parent
-    package = kernels.parents[1]
-    for path in [*sorted(kernels.rglob("*.py")), package / "_cuda_graphs.py", package / "training" / "_replay.py"]:
+    for path in sorted(_PACKAGE.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
@@ -89,7 +88,7 @@ def setting(device: torch.device) -> dict[str, str]:
 
 
 def record_path(device: torch.device) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchstoch")
+    folder = user_cache_path("torchstoch", appauthor=False)
     return folder / f"gpu-{hashlib.blake2b(json.dumps(setting(device)).encode(), digest_size=8).hexdigest()}.json"
 
 
