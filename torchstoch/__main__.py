@@ -6,7 +6,7 @@ import sys
 from importlib import resources
 from pathlib import Path
 
-from ._console import spell_out_missing_characters
+from ._console import write_utf8
 
 
 def main() -> None:
@@ -14,7 +14,7 @@ def main() -> None:
     recipes = {path.stem.replace("_", "-"): path for path in sorted(folder.glob("[!_]*.py"))}
     name = sys.argv[1].replace("_", "-") if len(sys.argv) > 1 else "--help"
     if name in ("-h", "--help"):
-        spell_out_missing_characters()
+        write_utf8()
         print("usage: torchstoch RECIPE [--help] [flags]\n\nrecipes:")
         for name, path in recipes.items():
             summary = ast.get_docstring(ast.parse(path.read_bytes())) or ""

@@ -1,20 +1,18 @@
 """Argument checks. Each raises a ValueError that names the argument and its value."""
 
-import ctypes
 import math
 import numbers
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 
-# Where Linux gives a container's limit, under the second version of control groups and the first.
+# psutil gives the host's memory. Linux has a container's limit here, under versions 2 and 1 of control groups.
 _MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -62,11 +60,7 @@ def device_memory(device: torch.device) -> float:
 
 @cache
 def _host_memory() -> float:
-    if sys.platform == "win32":
-        kibibytes = ctypes.c_ulonglong()
-        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kibibytes))
-        return 1024 * kibibytes.value or math.inf  # Some virtual machines do not say.
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = psutil.virtual_memory().total
     for path in _MEMORY_LIMITS:
         with suppress(OSError, ValueError):  # Without a limit the file is missing, or holds "max".
             memory = min(memory, int(path.read_bytes()))

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from . import _gpu_check
-from ._console import spell_out_missing_characters
+from ._console import write_utf8
 from ._kernels.belief_nets import verdicts
 from ._processes import is_shared
 from ._progress import Bar
@@ -223,7 +223,7 @@ def run(main: Callable[[], None]) -> None:
     When `main` parses its flags, `--out` is refused if it cannot be written to, another run is writing to it, or it
     holds another recipe's metrics.
     """
-    spell_out_missing_characters()
+    write_utf8()
     with_source_line = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:

@@ -15,7 +15,7 @@ RECIPES = sorted(path.stem for path in (Path(__file__).parents[2] / "recipes").g
 
 @pytest.fixture
 def command(monkeypatch):
-    """Runs the command with its output in cp1252, and returns that output."""
+    """Runs the command with its output set to cp1252, as Windows sends it to a file, and returns that output."""
 
     def run(*flags):
         with monkeypatch.context() as patch:
@@ -26,24 +26,24 @@ def command(monkeypatch):
             except SystemExit as stop:
                 if stop.code:
                     raise
-            return log.getvalue().decode("cp1252")
+            return log.getvalue().decode("utf-8")
 
     return run
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_help_prints_in_cp1252(command, recipe):
+def test_help_prints_in_utf_8(command, recipe):
     text = command(recipe, "--help")
     assert text.startswith("usage: torchstoch")
     assert "\\u" not in text
 
 
 @pytest.mark.slow
-def test_the_list_and_the_results_print_in_cp1252(command, tmp_path):
+def test_the_list_and_the_results_print_in_utf_8(command, tmp_path):
     assert "convergence-rates" in command()
     text = command("step-sizes", "--steps", 10, "--out", tmp_path)
-    assert "The gap f - f* after" in text
-    assert "eta = 4" in text
+    assert "The gap f − f* after" in text
+    assert "η = 4" in text
 
 
 def small_recipe(name, folder, *flags, work=lambda: None, shares=False):
