@@ -23,6 +23,7 @@ LEVELS = [
     {"training", "datasets", "plots", "tables", "alignments", "analysis"},
     {"sklearn", "lightning", "transformers", "_gpu_check"},
     {"cli"},
+    {"_commands"},
     {"__init__", "__main__"},
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}

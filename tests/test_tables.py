@@ -85,7 +85,7 @@ def test_a_flawed_file_gets_one_line_with_the_place(tmp_path, contents, message)
 
 
 def test_a_file_over_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("torchstoch._data.table_files.MOST_CELLS", 100)
+    monkeypatch.setattr("torchstoch._data.reading.tables.MOST_CELLS", 100)
     with pytest.raises(ValueError, match="over the limit of 100 cells"):
         read(tmp_path, CLEAN)
 

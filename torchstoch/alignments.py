@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ._checks import check_number
-from ._data.alignment_files import FASTA_SUFFIXES, STOCKHOLM_SUFFIXES, read_sequences
+from ._data.columns.schema import Column, Schema
+from ._data.reading.alignments import FASTA_SUFFIXES, STOCKHOLM_SUFFIXES, read_sequences
+from ._data.reading.tables import bare_suffix
 from ._data.rows import as_tensor
-from ._data.schema import Column, Schema
-from ._data.table_files import bare_suffix
 from ._progress import Bar
 from ._storage.files import PathLike, atomic_write
 

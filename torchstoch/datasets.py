@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._data.array_files import read_array
+from ._data.reading.arrays import read_array
 from ._data.rows import as_tensor
 from ._seeds import derive_generator, resolve_seed
 from ._storage.files import PathLike

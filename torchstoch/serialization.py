@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ._data.schema import Schema
+from ._data.columns.schema import Schema
 from ._modes.mixture import Mixture
 from ._storage.archives import Format
 from ._storage.files import PathLike

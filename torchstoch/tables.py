@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ._data.inference import infer_schema as _infer_schema
-from ._data.schema import Column, Schema
-from ._data.table_files import bare_suffix, read_delimited, read_npy, write_csv
+from ._data.columns.inference import infer_schema as _infer_schema
+from ._data.columns.schema import Column, Schema
+from ._data.reading.tables import bare_suffix, read_delimited, read_npy, write_csv
 from ._seeds import derive_seed, resolve_seed
 from ._storage.files import PathLike
 from .nn import DBN, RBM

@@ -34,7 +34,6 @@ LARGE = {
     "pegasos": "--epochs 1",
     "protein-family": "--sites 10 --sequences 100 --hidden 4 --epochs 1",
 }
-ON_FILES = ("train", "sample", "score", "impute")
 CONSTANTS = {"SAMPLE_SWEEPS": 20, "GIBBS_SWEEPS": 20, "PICTURES": 10, "PASSES": 20, "RUNS": 2, "NEIGHBOURS": (1, 3)}
 
 
@@ -68,7 +67,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_no_recipe_is_left_out():
-    assert {*SMALL, *LARGE, *ON_FILES, "check-gpu"} == RECIPES
+    assert {*SMALL, *LARGE} == RECIPES
 
 
 @pytest.mark.parametrize("name", SMALL)

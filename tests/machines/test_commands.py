@@ -10,7 +10,8 @@ import pytest
 from torchstoch import cli
 from torchstoch.__main__ import main
 
-RECIPES = sorted(path.stem for path in (Path(__file__).parents[2] / "recipes").glob("[!_]*.py"))
+ROOT = Path(__file__).parents[2]
+RECIPES = sorted(path.stem for each in ("recipes", "torchstoch/_commands") for path in ROOT.glob(f"{each}/[!_]*.py"))
 
 
 @pytest.fixture

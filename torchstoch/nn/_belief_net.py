@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_count, check_finite, check_room, has_values, memory_advice
+from .._data.columns.schema import Schema, schema_for_units
 from .._data.frames import is_frame
 from .._data.rows import Rows, as_table, check_row_order
-from .._data.schema import Schema, schema_for_units
 from .._kernels.belief_nets import select_backend
 from .._kernels.belief_nets.interface import Backend, States
 from .._modes.mixture import Mixture

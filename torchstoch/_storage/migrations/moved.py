@@ -5,6 +5,8 @@ MOVED: dict[str, str] = {
     "_backends.units": "_units.gaussian",
     "linear._low_rank:LowRank": "linear._modules:LowRank",
     "nn._belief_net:Imputation": "nn._imputation:Imputation",
+    "_data.scales": "_data.columns.scales",
+    "_data.schema": "_data.columns.schema",
     "nn._classifier:_Standardise": "_units.gaussian:_Standardise",
     "optim._auto_sgd": "optim._rules.auto_sgd",
     "optim._averages": "optim._averaging.averages",

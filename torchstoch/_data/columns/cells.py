@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .frames import frame_numbers
+from ..frames import frame_numbers
 
 Label = str | int | float | bool
 

@@ -9,8 +9,9 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from .._storage.files import atomic_write
-from .cells import Cells, guarded, unguarded
+from ..._storage.files import atomic_write
+from ..columns.cells import Cells, guarded, unguarded
+from .arrays import read_array
 
 MOST_CELLS = 100_000_000
 _MOST_BYTES = 2**31
@@ -35,16 +36,11 @@ DAMAGED_GZIP = (EOFError, gzip.BadGzipFile, zlib.error)
 def read_npy(path: Path) -> Any:
     import pandas
 
-    try:
-        array = np.lib.format.open_memmap(path, "r")
-    except (ValueError, EOFError) as error:
-        raise ValueError(f"{path} is not a whole .npy file of numbers or text ({error}); save it again") from None
-    if array.size > MOST_CELLS:
-        raise ValueError(f"{path} has {array.size:,} cells, over the limit of {MOST_CELLS:,}; give fit the array")
-    if array.dtype.kind == "c" or (array.ndim < 2 and array.dtype.names is None):
-        raise ValueError(f"{path} holds {array.dtype} of shape {array.shape}; save real values with one example a row")
+    array, _ = read_array(path, as_float32=False, most_entries=MOST_CELLS)
+    if array.ndim < 2 and array.dtype.names is None:
+        raise ValueError(f"{path} has shape {array.shape}; save an array with one example a row")
     table = array if array.dtype.names else array.reshape(len(array), math.prod(array.shape[1:]))
-    return pandas.DataFrame(np.array(table, "U" if table.dtype.kind == "S" else table.dtype.newbyteorder("=")))
+    return pandas.DataFrame(table.astype("U") if table.dtype.kind == "S" else table)
 
 
 def read_delimited(path: Path, separator: str | None, encoding: str, header: bool | None) -> Any:

@@ -6,9 +6,9 @@ gets the likelihood of its known cells, so it compares only with rows that have 
 
 import pandas
 
-import torchstoch
-from torchstoch import alignments, cli, tables
-from torchstoch.likelihood import log_likelihood
+from .. import alignments, cli, tables
+from ..likelihood import log_likelihood
+from ..serialization import load
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
     cli.add_file_flags(parser)
     cli.share_out(parser)
     arguments = parser.parse_args()
-    model = torchstoch.load(arguments.model, device=arguments.device)
+    model = load(arguments.model, device=arguments.device)
     schema = tables.schema_of(model)
     path = arguments.file
     if alignments.is_alignment(path):
@@ -38,7 +38,3 @@ def main() -> None:
     result.insert(result.shape[1], "log_likelihood", estimate.per_example.cpu().numpy().round(4), allow_duplicates=True)
     tables.write(result, arguments.out / "scores.csv")
     print(f"The mean log-likelihood of {len(result):,} rows is {estimate}. Each is in {arguments.out / 'scores.csv'}")
-
-
-if __name__ == "__main__":
-    cli.run(main)

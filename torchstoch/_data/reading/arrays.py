@@ -24,14 +24,28 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
 
 
-def read_array(path: Path) -> tuple[NDArray[np.float32], np.dtype[Any]]:
-    """The values in a file, plain or gzipped, and the type they were stored in. The file's name plays no part."""
+def read_array(
+    path: Path, *, as_float32: bool = True, most_entries: int = _MOST_ENTRIES
+) -> tuple[NDArray[Any], np.dtype[Any]]:
+    """Return the values in a file, plain or gzipped, and the type they were stored in. Its name plays no part.
+
+    Unless they are wanted `as_float32`, they keep that type, and may be text or records.
+    """
     with path.open("rb") as file:
         stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
         try:
             is_npy = stream.peek(6).startswith(npy.MAGIC_PREFIX)
             header = _read_npy_header(stream, path) if is_npy else _read_idx_header(stream, path)
-            return _read_values(stream, header, path), header.dtype
+            stored_as = header.dtype
+            if stored_as.hasobject or stored_as.kind not in ("buif" if as_float32 else "buifmMSUV"):
+                raise ValueError(f"{path} holds {stored_as}, not real numbers; save a numeric array with numpy.save")
+            if math.prod(max(size, 1) for size in header.shape) > most_entries or min(header.shape, default=0) < 0:
+                raise ValueError(
+                    f"{path} declares the shape {header.shape}, over the limit of {most_entries:,} values; if that is "
+                    "right, pass fit() a memory-mapped or sparse array"
+                )
+            dtype = np.dtype(np.float32) if as_float32 else stored_as.newbyteorder("=")
+            return _read_values(stream, header, dtype, path), stored_as
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{path} is a cut-off or damaged gzip file ({error}); fetch it again") from None
 
@@ -39,12 +53,9 @@ def read_array(path: Path) -> tuple[NDArray[np.float32], np.dtype[Any]]:
 def _read_npy_header(stream: Any, path: Path) -> _Header:
     try:
         read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        header = _Header(*read(stream))
+        return _Header(*read(stream))
     except Exception:  # NumPy parses the header as Python, and lets several kinds of error through.
         raise ValueError(f"{path} is cut off or damaged within its header; write it again") from None
-    if header.dtype.kind not in "buif":
-        raise ValueError(f"{path} holds {header.dtype}, not real numbers; save a numeric array with numpy.save")
-    return header
 
 
 def _read_idx_header(stream: BufferedIOBase, path: Path) -> _Header:
@@ -59,15 +70,10 @@ def _read_idx_header(stream: BufferedIOBase, path: Path) -> _Header:
     return _Header(struct.unpack(f">{magic[3]}I", sizes), False, np.dtype(_IDX_TYPES[magic[2]]))
 
 
-def _read_values(stream: BufferedIOBase, header: _Header, path: Path) -> NDArray[np.float32]:
+def _read_values(stream: BufferedIOBase, header: _Header, dtype: np.dtype[Any], path: Path) -> NDArray[Any]:
     shape = header.shape
     width = header.dtype.itemsize
-    if math.prod(max(size, 1) for size in shape) > _MOST_ENTRIES or min(shape, default=0) < 0:
-        raise ValueError(
-            f"{path} declares the shape {shape}, over the limit of {_MOST_ENTRIES:,} values; if that is right, "
-            "pass fit() a memory-mapped or sparse array"
-        )
-    values = np.empty(math.prod(shape), np.float32)
+    values = np.empty(math.prod(shape), dtype)
     for start in range(0, len(values), _CHUNK_ENTRIES):
         target = values[start : start + _CHUNK_ENTRIES]
         chunk = stream.read(len(target) * width)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import torchstoch
-from torchstoch import alignments, cli, evaluation, plots, tables
-from torchstoch.likelihood import independent_log_likelihood, log_likelihood
-from torchstoch.training import fit
+from .. import alignments, cli, evaluation, plots, tables
+from ..likelihood import independent_log_likelihood, log_likelihood
+from ..serialization import save
+from ..training import fit
 
 CHECKPOINT = "training.checkpoint"
 LEAST_ROWS = 20
@@ -137,7 +137,7 @@ def main() -> None:
     )
     if not cli.is_leader():
         return
-    torchstoch.save(model, out / "model.pt")
+    save(model, out / "model.pt")
 
     estimate = log_likelihood(model, test.values, mask=test.known, seed=arguments.seed)
     independent = independent_log_likelihood(
@@ -169,7 +169,3 @@ def main() -> None:
             "warning: the model is no better than independent columns; it needs more rows, or a larger --weight-decay"
         )
     print(f"{check}\nThe model, metrics and pictures are in {out}")
-
-
-if __name__ == "__main__":
-    cli.run(main)

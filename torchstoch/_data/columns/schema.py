@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..frames import frame_numbers, is_frame, match_columns
+from ..rows import Rows, as_mask
 from .cells import Cells, Label, unguarded
-from .frames import frame_numbers, is_frame, match_columns
-from .rows import Rows, as_mask
 from .scales import Scale
 
 _LABELS_SHOWN = 8

@@ -6,8 +6,8 @@ draw, which keeps the spread of the data, as multiple imputation needs. All othe
 
 import pandas
 
-import torchstoch
-from torchstoch import alignments, cli, tables
+from .. import alignments, cli, tables
+from ..serialization import load
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--draw", action="store_true", help="fill with random draws, and not with best guesses")
     cli.share_out(parser)
     arguments = parser.parse_args()
-    model = torchstoch.load(arguments.model, device=arguments.device)
+    model = load(arguments.model, device=arguments.device)
     schema = tables.schema_of(model)
     path = arguments.file
     options = {"draw": arguments.draw, "seed": arguments.seed, "name": str(path)}
@@ -35,7 +35,3 @@ def main() -> None:
         frame = tables.impute(model, frame, **options)
     tables.write(frame, arguments.out / "imputed.csv")
     print(f"{0 if known is None else int((~known).sum()):,} gaps are filled in {arguments.out / 'imputed.csv'}")
-
-
-if __name__ == "__main__":
-    cli.run(main)

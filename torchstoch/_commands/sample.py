@@ -2,8 +2,8 @@
 
 import torch
 
-import torchstoch
-from torchstoch import alignments, cli, tables
+from .. import alignments, cli, tables
+from ..serialization import load
 
 PIECE = 10_000
 MOST_CELLS = 10**8
@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--count", type=cli.count(1), default=1000, help="how many to draw")
     cli.share_out(parser)
     arguments = parser.parse_args()
-    model = torchstoch.load(arguments.model, device=arguments.device)
+    model = load(arguments.model, device=arguments.device)
     schema = tables.schema_of(model)
     if arguments.count * len(schema.columns) > MOST_CELLS:
         raise ValueError(f"--count {arguments.count} is over the limit of {MOST_CELLS:,} cells; draw them in parts")
@@ -29,7 +29,3 @@ def main() -> None:
     else:
         tables.write(schema.decode(samples), path)
     print(f"{len(samples):,} samples are in {path}")
-
-
-if __name__ == "__main__":
-    cli.run(main)

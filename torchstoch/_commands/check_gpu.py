@@ -5,14 +5,10 @@ The verdict is kept for this card and these versions of the driver, torch, Trito
 
 import sys
 
-from torchstoch import cli
+from .. import cli
 
 
 def main() -> None:
     parser = cli.parser("check-gpu", __doc__, has_results=False)
     if not cli.check_gpu(parser.parse_args().device):
         sys.exit(1)
-
-
-if __name__ == "__main__":
-    cli.run(main)

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, TextIO
 
-from .table_files import DAMAGED_GZIP, MOST_CELLS, bare_suffix, open_text
+from .tables import DAMAGED_GZIP, MOST_CELLS, bare_suffix, open_text
 
 STOCKHOLM_SUFFIXES = (".sto", ".stk", ".sth", ".stockholm")
 FASTA_SUFFIXES = (".fasta", ".fa", ".fas", ".faa", ".fna", ".afa", ".mfa", ".fst", ".a2m", ".a3m")

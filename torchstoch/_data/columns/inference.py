@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._checks import check_choice
-from .._warn import warn
+from ..._checks import check_choice
+from ..._warn import warn
+from ..frames import is_frame, listed
 from .cells import GAP_WORDS, Cells, Label
-from .frames import is_frame, listed
 from .scales import choose_scale
 from .schema import DAY, Column, Schema
 
