@@ -12,7 +12,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge, SG
 from sklearn.svm import LinearSVC
 
 from torchstoch import linear
-from torchstoch.linear import _stream_sample
+from torchstoch.linear._streams import sample as _stream_sample
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import linear_problems as problems

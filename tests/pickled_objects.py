@@ -75,8 +75,8 @@ def step(optimizer):
     return weight.detach().clone()
 
 
-def stream(labels=LABELS):
-    return iter(list(zip(REALS.split(10), labels.split(10), strict=True)))
+def stream(labels, passes=1, form=torch.clone):
+    return iter(passes * list(zip(map(form, REALS.split(10)), labels.split(10), strict=True)))
 
 
 def table_model():
@@ -176,6 +176,13 @@ OBJECTS = {
     "svrg": of_linear(lambda: linear.logistic(REALS, LABELS, method=linear.SVRG(0.1), epochs=2, **QUIET)),
     "sparse": of_linear(lambda: linear.logistic(REALS.to_sparse_csr(), LABELS, method="sgd", epochs=2, **QUIET)),
     "stream": of_linear(lambda: linear.least_squares(stream(LABELS.double()), **QUIET)),
+    "long stream": of_linear(lambda: linear.logistic(stream(LABELS, 6), **QUIET)),
+    "sparse stream": of_linear(lambda: linear.logistic(stream(LABELS, 6, torch.Tensor.to_sparse_csr), **QUIET)),
+    "state": (
+        lambda: mcmc.Metropolis().init(normal, torch.ones(4, 2), constraints=constraints.positive),
+        lambda state: mcmc.Metropolis().step(state)[0].step,
+    ),
+    "functions": (lambda: [mcmc.sample, mcmc.smc, mcmc.anneal, linear.svm, linear.low_rank], len),
     "AllReduce": (lambda: linear.AllReduce(), repr),
     "low rank": (lambda: linear.low_rank(REALS, rank=2, epochs=2, **QUIET), lambda solution: solution.model(*PAIRS)),
     "ratings": (

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchstoch.linear._problem import Problem
+from torchstoch.linear._problems.problem import Problem
 
 
 @pytest.fixture(params=["dense", "sparse", "batched", "batched sparse"])

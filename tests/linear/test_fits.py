@@ -15,8 +15,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import SVC
 
 from torchstoch import linear
-from torchstoch.linear import _design
-from torchstoch.linear._scaled_solvers import ScaledSgd
+from torchstoch.linear._problems import design as _design
+from torchstoch.linear._solvers.scaled import ScaledSgd
 
 SMOOTH_METHODS = ["saga", "svrg", "allreduce"]
 

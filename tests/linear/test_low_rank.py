@@ -5,7 +5,7 @@ import scipy.sparse
 import torch
 
 from torchstoch import linear
-from torchstoch.linear import _low_rank
+from torchstoch.linear._low_rank import sgd as _low_rank
 
 
 @pytest.fixture

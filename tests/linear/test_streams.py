@@ -11,7 +11,7 @@ import torch
 from linear_problems import DEFAULT_L2, batches_of, objective_of, optimum, rare_value_stream
 
 from torchstoch import linear
-from torchstoch.linear import _stream_sample
+from torchstoch.linear._streams import sample as _stream_sample
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

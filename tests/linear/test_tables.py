@@ -9,7 +9,9 @@ from linear_problems import BUNDLED, DEFAULT_L2, GENERATED, bundled_table, gener
 from sklearn.linear_model import LogisticRegression
 
 from torchstoch import linear
-from torchstoch.linear import _newton_system, _preconditioners, _tables
+from torchstoch.linear._fits import tables as _tables
+from torchstoch.linear._solvers import newton_system as _newton_system
+from torchstoch.linear._solvers import preconditioners as _preconditioners
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 each_fit = pytest.mark.parametrize("fit", DEFAULT_L2, ids=lambda fit: fit.__name__)

@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from torchstoch import mcmc
-from torchstoch.mcmc import _graphs, _tempering
-from torchstoch.mcmc._target import without_validation
+from torchstoch.mcmc._core.target import without_validation
+from torchstoch.mcmc._kernels import tempering as _tempering
+from torchstoch.mcmc._running import graphs as _graphs
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:the chains have not mixed",

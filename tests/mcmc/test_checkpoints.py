@@ -10,7 +10,7 @@ from sampler_runs import RUNS, run
 from torch.distributions import constraints
 
 from torchstoch import mcmc
-from torchstoch.mcmc import _constants, _hamiltonian
+from torchstoch.mcmc._kernels import hmc
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 pytestmark = pytest.mark.filterwarnings("ignore:the chains have not mixed", "ignore:.*diverged", "ignore:the ladder")
@@ -60,21 +60,10 @@ def test_a_changed_argument_is_named(name, change, message, tmp_path):
         run(name, tmp_path / "run.pt", 4, **change)
 
 
-def test_a_changed_constant_is_refused_and_a_changed_repr_is_not(tmp_path, monkeypatch):
+def test_a_checkpoint_resumes_after_a_change_of_a_repr_or_of_a_constant(tmp_path, monkeypatch):
     run("hmc", tmp_path / "run.pt", 2)
     monkeypatch.setattr(mcmc.HMC, "__repr__", lambda _: "another")
     assert torch.equal(run("hmc", tmp_path / "run.pt", 4).log_prob, run("hmc", None, 4).log_prob)
-    monkeypatch.setattr(_hamiltonian, "WINDOWS", _constants.WINDOWS._replace(last=0.7))
-    with pytest.raises(ValueError, match=r"windows\.last is 0\.8, not 0\.7"):
-        run("hmc", tmp_path / "run.pt", 6)
-
-
-@pytest.mark.slow
-def test_every_group_of_constants_is_in_some_identity(tmp_path):
-    keys = set()
-    for name in RUNS:
-        run(name, tmp_path / name, 2)
-        keys |= {".".join(key.split(".")[-2:]) for key in torch.load(tmp_path / name)["identity"]}
-    groups = [value for value in vars(_constants).values() if isinstance(value, tuple)]
-    assert len(groups) > 5
-    assert _constants.named(*groups).keys() <= keys
+    before = run("hmc", None, 4).log_prob
+    monkeypatch.setattr(hmc, "LENGTHS", hmc.LENGTHS._replace(jitter=0.1))
+    assert torch.equal(run("hmc", tmp_path / "run.pt", 6).log_prob[:, :4], before)

@@ -6,7 +6,7 @@ from torch.distributions import Normal, constraints
 
 from torchstoch import mcmc
 from torchstoch._storage.pace import Pace
-from torchstoch.mcmc._kernel import accept
+from torchstoch.mcmc._core.kernel import accept
 
 KERNELS = [
     mcmc.Metropolis(),

@@ -6,7 +6,7 @@ import torch
 from enumeration import MOST_STANDARD_ERRORS
 
 from torchstoch import mcmc
-from torchstoch.mcmc import _diagnostics
+from torchstoch.mcmc._running import diagnostics as _diagnostics
 
 pytestmark = pytest.mark.filterwarnings("ignore:the chains have not mixed")
 

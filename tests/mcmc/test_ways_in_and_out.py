@@ -12,7 +12,7 @@ from torch.distributions import Dirichlet, LKJCholesky, MultivariateNormal, Norm
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchstoch import mcmc
-from torchstoch.mcmc._compiled import _cpu_decompositions
+from torchstoch.mcmc._dynamics.compiled import _cpu_decompositions
 
 pytestmark = pytest.mark.filterwarnings("ignore:the chains have not mixed", "ignore:.*diverged")
 

@@ -55,7 +55,7 @@ WHOLE = gzip.compress("\n".join(LINES).encode())
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_that_cannot_be_fitted_gets_one_line(run_recipe, tmp_path, monkeypatch, name, contents, message):
-    monkeypatch.setattr("torchstoch.linear._problem.device_memory", lambda _: 16e9)
+    monkeypatch.setattr("torchstoch.linear._problems.problem.device_memory", lambda _: 16e9)
     (tmp_path / name).write_bytes(contents)
     with pytest.raises(SystemExit, match=message):
         run_recipe("pegasos", "--data", str(tmp_path / name), pictures=[])

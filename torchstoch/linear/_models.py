@@ -12,17 +12,17 @@ from .._data.frames import column_names, match_columns
 from .._kernels.linear.losses import HINGE, LOGISTIC, SQUARED
 from .._processes import ProcessGroup
 from .._seeds import resolve_seed
-from ._allreduce import AllReduceFit
-from ._default_penalty import DEFAULT_L2, warn_if_swamped
-from ._design import Design
-from ._epochs import Callback, Epochs
-from ._fitting import check_resumable, steps_on_cpu
-from ._labels import find_classes
-from ._methods import SAGA, SGD, SVRG, AllReduce, Method
-from ._problem import Problem
-from ._solution import Solution
-from ._streams import StreamFit
-from ._tables import CheckedFit, NewtonFit, StochasticFit
+from ._fits.allreduce import AllReduceFit
+from ._fits.epochs import Callback, Epochs
+from ._fits.state import check_resumable, steps_on_cpu
+from ._fits.tables import CheckedFit, NewtonFit, StochasticFit
+from ._problems.default_penalty import DEFAULT_L2, warn_if_penalty_dominates
+from ._problems.design import Design
+from ._problems.labels import find_classes
+from ._problems.problem import Problem
+from ._solutions.solution import Solution
+from ._solvers.methods import SAGA, SGD, SVRG, AllReduce, Method
+from ._streams.fit import StreamFit
 
 _METHODS: dict[str, Method] = {"sgd": SGD(), "saga": SAGA(), "svrg": SVRG(), "allreduce": AllReduce()}
 _MOST_EPOCHS = 1000
@@ -184,7 +184,7 @@ def _fit(
         tol = epochs.tol or (_HINGE_TOL if objective.loss == HINGE else _SMOOTH_TOL)
         problem = objective.on(Design(X), y, sample_weight).normalised()
         solution = _to_tolerance(epochs, _MOST_EPOCHS, tol).run(NewtonFit(problem, tol, seed, resume))
-        warn_if_swamped(problem, solution.objective)
+        warn_if_penalty_dominates(problem, solution.objective)
         return solution
     if isinstance(chosen, SGD):
         epochs = _to_tolerance(epochs, _MOST_SGD_EPOCHS, _SGD_TOL)
@@ -198,7 +198,7 @@ def _fit(
     # One who watches the epochs, or takes them a few at a time, knows that the fit is not over.
     is_checked = method == "auto" and resume is None and epochs.callback is None
     solution = epochs.run((CheckedFit if is_checked else StochasticFit)(problem, chosen, seed, resume))
-    warn_if_swamped(problem, solution.objective)
+    warn_if_penalty_dominates(problem, solution.objective)
     return solution
 
 
@@ -262,5 +262,5 @@ def _fit_together(
     processes = processes.weighted_by(problem.mean_weight() * design.rows) if processes.size > 1 else processes
     epochs = replace(epochs, progress=epochs.progress and processes.is_leader, processes=processes)
     solution = epochs.run(AllReduceFit(problem.normalised(), processes, method.warm_start, seed))
-    warn_if_swamped(problem, solution.objective, processes)
+    warn_if_penalty_dominates(problem, solution.objective, processes)
     return solution

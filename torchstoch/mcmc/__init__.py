@@ -1,21 +1,21 @@
 """Markov chain Monte Carlo, sequential Monte Carlo and annealing, with all chains in one tensor."""
 
-from ._anneal import Annealed, anneal
-from ._constraints import Ordered
-from ._flip import SingleFlip
-from ._gibbs import Gibbs
-from ._hastings import MetropolisHastings
-from ._hmc import HMC
-from ._kernel import Info, Kernel, State
-from ._metropolis import Metropolis
-from ._nuts import NUTS
-from ._posterior import WeightPosterior
-from ._pyro import PyroPosterior, from_pyro
-from ._quadratic import Quadratic
-from ._sample import sample
-from ._smc import Evidence, smc
-from ._tempering import ParallelTempering
-from ._trace import Trace
+from ._annealing.anneal import Annealed, anneal
+from ._core.constraints import Ordered
+from ._core.kernel import Info, Kernel, State
+from ._core.quadratic import Quadratic
+from ._interop.modules import WeightPosterior
+from ._interop.pyro import PyroPosterior, from_pyro
+from ._kernels.flip import SingleFlip
+from ._kernels.gibbs import Gibbs
+from ._kernels.hastings import MetropolisHastings
+from ._kernels.hmc import HMC
+from ._kernels.metropolis import Metropolis
+from ._kernels.nuts import NUTS
+from ._kernels.tempering import ParallelTempering
+from ._running.sample import sample
+from ._running.trace import Trace
+from ._smc.sampler import Evidence, smc
 
 __all__ = [
     "HMC",

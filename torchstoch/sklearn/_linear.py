@@ -14,8 +14,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, check_random_
 from .. import linear
 from .._checks import check_count, check_number
 from .._warn import warn
-from ..linear._epochs import ShortFitWarning
-from ..linear._labels import class_factors
+from ..linear._fits.epochs import ShortFitWarning
+from ..linear._problems.labels import class_factors
 
 _READ_AS: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 

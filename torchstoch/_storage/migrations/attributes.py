@@ -13,4 +13,8 @@ def adding(**defaults: Any) -> Callable[[Attributes], Attributes]:
 
 # By the old path of a class that has a row in `MOVED`. Several releases may share a path, so an upgrade must leave
 # alone what is up to date.
-UPGRADES: dict[str, Callable[[Attributes], Attributes]] = {}
+UPGRADES: dict[str, Callable[[Attributes], Attributes]] = {
+    "mcmc._hmc:HMC": adding(compile=False),
+    "mcmc._tempering:ParallelTempering": adding(_tunes_count=False, _tunes_spacing=False),
+    "mcmc._trace:Trace": adding(gradients=0, warmup_gradients=0, _constrained=(), _kernel_problems=()),
+}

@@ -36,10 +36,10 @@ def _stand_in(cls: type, upgrade: Callable[[Attributes], Attributes]) -> type:
     """Return a class whose unpickled objects become objects of `cls`, with their attributes upgraded."""
 
     def restore(self: Any, attributes: Attributes) -> None:
-        self.__class__ = cls
-        vars(self).update(upgrade(attributes))
+        object.__setattr__(self, "__class__", cls)  # A frozen dataclass refuses plain assignment.
+        getattr(self, "__setstate__", vars(self).update)(upgrade(attributes))
 
-    return type(cls.__name__, (), {"__setstate__": restore})
+    return type(cls.__name__, (cls,), {"__setstate__": restore})
 
 
 class _LivingModuleLoader(SourceFileLoader):

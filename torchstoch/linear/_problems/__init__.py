@@ -1,0 +1,1 @@
+"""The objective of a linear model: its table, labels, moments and units."""

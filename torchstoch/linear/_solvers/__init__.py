@@ -1,0 +1,1 @@
+"""The algorithms: SGD, SAGA and SVRG, and Newton's method."""

@@ -1,0 +1,1 @@
+"""Fitting a linear model to a stream."""

@@ -1,0 +1,1 @@
+"""Hamiltonian dynamics: metrics, and the leapfrog integrator, plain or compiled."""

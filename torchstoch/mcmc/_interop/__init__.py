@@ -1,0 +1,1 @@
+"""Pyro models and `nn.Module`s as targets, and draws for ArviZ."""

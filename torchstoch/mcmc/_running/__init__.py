@@ -1,0 +1,1 @@
+"""`sample`: its loop, its checkpoint, and the trace with its diagnostics."""
