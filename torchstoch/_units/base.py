@@ -221,6 +221,12 @@ class Units(nn.Module, ABC):
         """Set any tensors that are still as `build` left them from the data, and return the biases to start at."""
         return self.fields_at(data.mean(), data.counts)
 
+    def constrain(self, weights: Weights, input_means: Tensor, output_means: Tensor) -> None:
+        """Move the weights of a layer whose inputs are these units to the nearest that they allow, in place.
+
+        As in a centered step, the biases take up what that changes in the fields at these mean activities.
+        """
+
     def lower_limits(self, data: Summary) -> dict[str, Tensor]:
         """Return, by name, the values below which training may not take the parameters."""
         return {}

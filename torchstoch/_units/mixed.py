@@ -1,7 +1,9 @@
 """Tables whose columns are of several kinds, or have different numbers of categories."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from itertools import accumulate
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -11,10 +13,12 @@ from torch.nn.functional import linear
 from .._checks import check_count
 from .base import Summary, Units, Weights, units_of_kind
 from .choices import Choices
+from .ordered import Scores, Smoother, check_scores
 from .partition import Partition
 
 MOST_CATEGORIES = 10_000
 _CATEGORICAL = "categorical"
+_ORDERED = "ordered"
 
 
 def _for_each_column(name: str, value: Any, columns: int) -> list[Any]:
@@ -60,14 +64,20 @@ class _PartSummary:
 class MixedUnits(Units):
     """Each column has its own kind. Columns that are alike form a part, which is a submodule.
 
-    The units stay in the order of their columns, and those of a categorical column in that of its categories.
+    The units stay in the order of their columns, and those of a categorical column in that of its categories. An
+    ordered column is a categorical one whose weights training keeps smooth, so it has the same law and kernels.
+
+    Attributes:
+        scores: By ordered column, the place of each of its categories on the line.
     """
 
     kind = "mixed"
     is_bounded = True
+    scores: Mapping[int, Scores] = MappingProxyType({})
 
-    def __init__(self, kinds: list[str], sizes: list[int | None], like: Tensor) -> None:
+    def __init__(self, kinds: list[str], sizes: list[int | None], like: Tensor, scores: Mapping[int, Scores]) -> None:
         super().__init__()
+        self.scores = scores
         self.kinds = kinds
         self.sizes = sizes
         names = [kind if size is None else f"of_{size}" for kind, size in zip(kinds, sizes, strict=True)]
@@ -79,6 +89,8 @@ class MixedUnits(Units):
         self.by_column = Partition(groups)
         self.by_unit = Partition([group for group in groups for _ in range(widths[group])])
         self.holds_bits = all(part.holds_bits for part in self.parts)
+        starts = [0, *accumulate(widths[group] for group in groups)]
+        self._smoother = Smoother({starts[column]: each for column, each in scores.items()})
 
     @classmethod
     def build(cls, columns: int, like: Tensor, **options: Any) -> Units:
@@ -87,14 +99,27 @@ class MixedUnits(Units):
         cls.refuse_options(options)
         if MixedUnits.kind in kinds:
             raise ValueError("visible='mixed' does not say what the columns are; give a list with the kind of each")
+        ordered = [column for column, kind in enumerate(kinds) if kind == _ORDERED]
+        kinds = [_CATEGORICAL if kind == _ORDERED else kind for kind in kinds]
         if _CATEGORICAL not in kinds and given is not None and any(_for_each_column("categories", given, columns)):
             raise ValueError("categories is given, but no column is categorical; leave it out")
-        sizes = zip(kinds, _for_each_column("categories", given, columns), strict=True)
-        return cls(kinds, [_check_size(size) if kind == _CATEGORICAL else None for kind, size in sizes], like)
+        entries = _for_each_column("categories", given, columns)
+        listed = {column: len(entries[column]) for column in ordered if isinstance(entries[column], Sized)}
+        sizes = [
+            _check_size(listed.get(column, entry)) if kind == _CATEGORICAL else None
+            for column, (kind, entry) in enumerate(zip(kinds, entries, strict=True))
+        ]
+        return cls(kinds, sizes, like, {column: check_scores(entries[column]) for column in ordered})
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"visible": list(self.kinds), "categories": list(self.sizes)}
+        scores = self.scores
+        return {
+            "visible": [_ORDERED if column in scores else kind for column, kind in enumerate(self.kinds)],
+            "categories": [
+                list(scores[column]) if column in scores else size for column, size in enumerate(self.sizes)
+            ],
+        }
 
     @property
     def parts(self) -> list[Units]:
@@ -195,6 +220,18 @@ class MixedUnits(Units):
     def start(self, data: Summary) -> Tensor:
         return self.by_unit.merge([part.start(summary) for part, summary in self._summaries(data)])
 
+    @torch.no_grad()
+    def constrain(self, weights: Weights, input_means: Tensor, output_means: Tensor) -> None:
+        if not self.scores:
+            return
+        weight, bias, input_bias = weights
+        with torch.autocast(weight.device.type, enabled=False):
+            rough = weight - self._smoother(weight)
+            weight.sub_(rough)
+            bias.add_(rough @ input_means.to(rough))
+            if input_bias is not None:
+                input_bias.add_(output_means.to(rough) @ rough)
+
     def lower_limits(self, data: Summary) -> dict[str, Tensor]:
         return self._by_full_name(part.lower_limits(summary) for part, summary in self._summaries(data))
 
@@ -239,6 +276,8 @@ class CategoricalUnits(MixedUnits):
 
     @property
     def options(self) -> dict[str, Any]:
+        if self.scores:
+            return super().options
         return {"visible": self.kind, "categories": self.sizes[0] if len(self.parts) == 1 else list(self.sizes)}
 
     def values(self, activities: Tensor, dtype: torch.dtype) -> Tensor:
@@ -248,9 +287,11 @@ class CategoricalUnits(MixedUnits):
 def build_units(visible: Any, categories: Any, columns: int, like: Tensor) -> Units:
     """Return the units that a model's arguments `visible` and `categories` ask for."""
     options = {} if categories is None else {"categories": categories}
-    if isinstance(visible, str) or not isinstance(visible, Iterable):
+    if not isinstance(visible, Iterable) or (isinstance(visible, str) and visible != _ORDERED):
         return units_of_kind(visible).build(columns, like, **options)
     kinds = _for_each_column("visible", visible, columns)
+    if _ORDERED in kinds and set(kinds) <= {_ORDERED, _CATEGORICAL}:
+        return CategoricalUnits.build(columns, like, kinds=kinds, **options)
     if len(set(kinds)) > 1:
         return MixedUnits.build(columns, like, kinds=kinds, **options)
     has_sizes = kinds[0] == _CATEGORICAL or any(_for_each_column("categories", categories, columns))

@@ -40,11 +40,13 @@ class RBM(BeliefNet):
     Args:
         n_visible: The number of values in a row of data.
         n_hidden: The number of hidden units, which are binary.
-        visible: "binary", "categorical" or "gaussian", or a list with the kind of each column. A categorical column
-            holds whole numbers from 0, and has a unit for each, of which one is on. Gaussian values enter as
+        visible: "binary", "categorical", "ordered" or "gaussian", or a list with the kind of each column. A categorical
+            column holds whole numbers from 0, and has a unit for each, of which one is on. An ordered one is the same,
+            but `fit` and `PCD` keep its weights piecewise linear across the categories. Gaussian values enter as
             x = (v − center) / sd, with a factor N(x; 0, I) more, so that v given h is normal with mean
             center + sd (a + Wᵀh). `fit` sets the center from the data and learns the sd.
         categories: The number of categories in all the categorical columns, or a list with an entry for every column.
+            That of an ordered column may list the place of each category on the line, with None for one that has none.
         device: Where the parameters are kept.
         dtype: Their floating-point type.
 

@@ -303,6 +303,8 @@ class Trainer:
 
     def end_block(self) -> None:
         """Add the iterate to the default average. A user's wrapper has been adding at each step."""
+        self.stage.units.constrain(self.stage.weights[0], *self.offsets[0])
+        self.catch_up()
         if self._is_default and isinstance(self.optimizer, PolyakAveraging):
             self.optimizer.update_average()
 
