@@ -1,5 +1,6 @@
 """Densities of one point, and densities that were meant to take all chains and do not keep them apart."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from ..._precision import has_float64
 from ..._seeds import private_rng
 from ..._warn import warn
 from .positions import Position, apply, choose, first, flatten, parts, take
-from .target import Target, first_line, without_validation
+from .target import Target, first_line
 
 _MOST_LOOPED_QUIETLY = 8  # Chains.
 _LEAST_COUPLING = 0.01  # Nats. A solver that shares its step among chains couples them by less.
@@ -59,9 +60,7 @@ def over_chains(
     mapped = vmap(function, randomness="different")
 
     function(take(example, 0))  # An error that is not vmap's doing is raised here.
-    # The check that a matrix is positive definite branches on values, so it may be all that stops vmap.
-    filled = _filling_by_mask()(mapped)
-    for candidate in (mapped, without_validation()(mapped), filled, without_validation()(filled)):
+    for candidate in (mapped, _rewriting_for_vmap()(mapped)):
         try:
             with warnings.catch_warnings(action="ignore"):
                 candidate(take(example, [0, 0]))
@@ -77,9 +76,16 @@ def over_chains(
     return looped
 
 
-class _MaskFiller(TorchFunctionMode):
+class _VmapRewriter(TorchFunctionMode):
+    """Replaces the operations of `torch.distributions` that `vmap` cannot take with equals that it can."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.__setitem__:
+        if function is Tensor.all and len(args) == 1 and not kwargs and _is_called_by_a_distribution():
+            # Validation branches on this. If one chain fails, the error sends `Target` to find out which.
+            return torch._is_all_true(args[0])
+        if function is torch.isclose and len(args) == 2 and list(kwargs or ()) == ["atol"]:  # The check of symmetry.
+            return (args[0] == args[1]) | ((args[0] - args[1]).abs() <= kwargs["atol"] + 1e-5 * args[1].abs())
+        if function is Tensor.__setitem__:  # `Multinomial` has `values[mask] = 0`.
             values, mask, number = args
             is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == values.shape
             if is_mask and isinstance(number, int | float):
@@ -87,10 +93,14 @@ class _MaskFiller(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def _is_called_by_a_distribution() -> bool:
+    """Whether the operation that `_VmapRewriter` has been given is in `torch.distributions`."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("torch.distributions.")
+
+
 @contextmanager
-def _filling_by_mask() -> Iterator[None]:
-    """`vmap` cannot take `values[mask] = 0`, which `Multinomial` has, and can take the same as `masked_fill_`."""
-    with _MaskFiller():
+def _rewriting_for_vmap() -> Iterator[None]:
+    with _VmapRewriter():
         yield
 
 
