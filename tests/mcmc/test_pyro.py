@@ -9,6 +9,7 @@ from enumeration import MOST_STANDARD_ERRORS
 from torchstoch import mcmc
 
 pyro = pytest.importorskip("pyro")
+reparam = pytest.importorskip("pyro.infer.reparam")
 dist = pyro.distributions
 pytestmark = pytest.mark.filterwarnings("ignore:the chains have not mixed")
 COUNTS = torch.tensor([3.0, 7.0, 4.0, 6.0])
@@ -183,3 +184,124 @@ def test_draws_of_a_prior_that_overflows_are_refused_with_the_cause():
     posterior = mcmc.from_pyro(lambda: pyro.sample("variance", dist.InverseGamma(0.01, 0.01)))
     with pytest.raises(ValueError, match="so vague that its draws overflow"):
         mcmc.smc(posterior.log_prior, posterior.log_likelihood, posterior.prior_draws(100))
+
+
+def sampled(posterior):
+    kernel = mcmc.HMC(max_steps=8)
+    return mcmc.sample(posterior, posterior.initial(32, seed=0), kernel=kernel, warmup=40, draws=80, seed=0)
+
+
+def assert_mean(trace, name, truth, index=()):
+    assert abs(trace.mean()[name][index] - truth) < MOST_STANDARD_ERRORS * trace.mcse()[name][index] < 0.3
+
+
+def loo_of(trace, posterior):
+    data = trace.to_arviz(log_likelihood=posterior.pointwise_log_likelihood, observed=posterior.observed)
+    return data, pytest.importorskip("arviz_stats").loo(data)
+
+
+def normal_means(data, mask=None, obs_mask=None):
+    mean = pyro.sample("mean", dist.Normal(1.0, 2.0))
+    with pyro.plate("rows", len(data)), pyro.poutine.mask(mask=True if mask is None else mask):
+        pyro.sample("y", dist.Normal(mean, 2.0), obs=data, obs_mask=obs_mask)
+
+
+@pytest.mark.filterwarnings("error:vmap")
+def test_a_reparametrised_site_is_derived_and_in_the_posterior():
+    config = {"mean": reparam.LocScaleReparam(0.0)}
+    posterior = mcmc.from_pyro(pyro.poutine.reparam(normal_means, config), COUNTS)
+    assert list(posterior.observed) == ["y"]
+    trace = sampled(posterior)
+    assert_mean(trace, "mean_decentered", (21 / 5 - 1) / 2)
+    data, loo = loo_of(trace, posterior)
+    torch.testing.assert_close(torch.tensor(data["posterior"]["mean"].values), 1 + 2 * trace.draws["mean_decentered"])
+    left_out = dist.Normal((21 - COUNTS) / 4, 5**0.5).log_prob(COUNTS)
+    assert loo.elpd == pytest.approx(left_out.sum().item(), abs=0.3)
+
+
+def test_the_jacobian_of_a_reparametrised_site_is_in_the_prior():
+    def model():
+        pyro.sample("y", dist.Normal(pyro.sample("x", dist.Normal(torch.zeros(4), 2.0).to_event(1)), 1.0), obs=COUNTS)
+
+    posterior = mcmc.from_pyro(pyro.poutine.reparam(model, {"x": reparam.SplitReparam([1, 3], -1)}))
+    x = torch.randn(5, 4)
+    values = {"x_split_0": x[:, :1], "x_split_1": x[:, 1:]}
+    torch.testing.assert_close(posterior.log_prior(values), dist.Normal(0.0, 2.0).log_prob(x).sum(1))
+    torch.testing.assert_close(posterior.log_likelihood(values), dist.Normal(x, 1.0).log_prob(COUNTS).sum(1))
+
+
+GAPPED = torch.tensor([3.0, math.nan, 4.0, 6.0])
+
+
+@pytest.mark.parametrize("way", ["mask", "obs_mask"])
+@pytest.mark.filterwarnings("error:vmap", "error:log_prob or its gradient", "ignore:Estimated shape parameter")
+def test_masked_observations_may_be_nan(way):
+    posterior = mcmc.from_pyro(normal_means, GAPPED, **{way: ~GAPPED.isnan()})
+    trace = sampled(posterior)
+    assert_mean(trace, "mean", 14 / 4)
+    if way == "obs_mask":
+        assert_mean(trace, "y_unobserved", 14 / 4, index=1)
+        assert trace.rhat()["y_unobserved"].max() < 1.2
+    known = GAPPED[~GAPPED.isnan()]
+    left_out = dist.Normal((14 - known) / 3, (4 + 4 / 3) ** 0.5).log_prob(known)
+    assert loo_of(trace, posterior)[1].elpd == pytest.approx(left_out.sum().item(), abs=0.3)
+
+
+@pytest.mark.parametrize("filler", [math.nan, -999.0])
+@pytest.mark.parametrize(
+    ("family", "good"),
+    [
+        (lambda x: dist.LogNormal(x, 1.0), 2.0),
+        (lambda x: dist.Poisson(x.exp()), 2.0),
+        (lambda x: dist.Beta(x.exp(), 0.5), 0.3),
+        (lambda x: dist.Categorical(logits=torch.stack([x, -x])), 1.0),
+        (lambda x: dist.OneHotCategorical(logits=torch.stack([x, -x])), [0.0, 1.0]),
+        (lambda x: dist.Dirichlet(torch.stack([x, -x]).exp()), [0.3, 0.7]),
+    ],
+)
+def test_what_a_mask_hides_touches_neither_the_density_nor_its_gradient(family, good, filler):
+    def model(data, mask):
+        pyro.sample("y", family(pyro.sample("x", dist.Normal(0.0, 1.0))).mask(mask).to_event(1), obs=data)
+
+    good, x = torch.tensor(good), torch.tensor([0.4], requires_grad=True)
+    value = mcmc.from_pyro(model, torch.stack([good, 0 * good + filler]), torch.tensor([True, False]))({"x": x})
+    expected = family(x[0]).log_prob(good) + dist.Normal(0.0, 1.0).log_prob(x)
+    torch.testing.assert_close((value, *torch.autograd.grad(value, x)), (expected, *torch.autograd.grad(expected, x)))
+
+
+@pytest.mark.slow
+def test_the_unused_entries_of_obs_mask_leave_the_evidence_alone():
+    def model(data):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", 4):
+            pyro.sample("y", dist.LogNormal(mean, 1.0), obs=data, obs_mask=~data.isnan())
+
+    posterior, logs = mcmc.from_pyro(model, GAPPED), GAPPED[~GAPPED.isnan()].log()
+    result = mcmc.smc(posterior.log_prior, posterior.log_likelihood, posterior.prior_draws(500), jumps=False, seed=0)
+    truth = dist.MultivariateNormal(torch.zeros(3), torch.eye(3) + 1).log_prob(logs) - logs.sum()
+    assert abs(result.log_evidence - truth) < MOST_STANDARD_ERRORS * result.stderr < 0.7
+
+
+def test_a_masked_unknown_that_is_used_keeps_its_flat_prior():
+    def model():
+        x = pyro.sample("x", dist.Normal(torch.zeros(4), 1.0).mask(COUNTS > 5))
+        pyro.sample("y", dist.Normal(x, 1.0), obs=COUNTS)
+
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(mcmc.from_pyro(model).log_prior({"x": x}), dist.Normal(0, 1).log_prob(x[:, 1::2]).sum(1))
+
+
+def test_an_angle_has_one_turn_and_one_mode():
+    def model():
+        angle = pyro.sample("angle", dist.VonMises(torch.zeros(1), 0.5).to_event(1))
+        pyro.sample("y", dist.VonMises(angle, 10.5), obs=torch.tensor([math.pi]))
+
+    posterior = mcmc.from_pyro(model)
+    trace = sampled(posterior)
+    assert trace.draws["angle"].abs().max() <= math.pi
+    assert_mean(trace, "angle", math.copysign(math.pi, trace.mean()["angle"]))
+    result = mcmc.smc(posterior.log_prior, posterior.log_likelihood, posterior.prior_draws(500), seed=0)
+    bessels = torch.special.i0(torch.tensor([10, 0.5, 10.5])).log()
+    assert result.mode_weights == [1]
+    truth = bessels[0] - bessels[1:].sum() - math.log(2 * math.pi)
+    assert abs(result.log_evidence - truth) < MOST_STANDARD_ERRORS * result.stderr < 0.7

@@ -116,19 +116,23 @@ def test_chains_that_share_a_mean_and_differ_in_spread_have_not_mixed():
         mcmc.sample(nested, sds * torch.randn(8, 20), kernel=within, warmup=0, draws=200, seed=0)
 
 
-@pytest.mark.filterwarnings("ignore:the chains have not mixed", "ignore:.*as near a bound", "ignore:log_prob or its")
+@pytest.mark.filterwarnings("error:vmap", "error:There is a performance drop", "ignore:the chains have not mixed")
 @pytest.mark.parametrize(
-    ("law", "is_cut"),
+    "branching",
     [
-        (torch.distributions.Beta(0.1, 0.1), True),
-        (torch.distributions.Dirichlet(torch.full((3,), 0.1)), True),
-        (torch.distributions.Beta(0.5, 0.5), False),
-        (torch.distributions.Beta(0.1, 1.0), False),
-        (torch.distributions.Beta(torch.tensor(0.3).double(), 0.3), False),
+        lambda x: torch.distributions.MultivariateNormal(torch.zeros(2), (1 + 0 * x) * torch.eye(2)).entropy(),
+        lambda x: torch.distributions.Geometric(0.5 + 0 * x).mean,
     ],
-    ids=repr,
+    ids=["covariance", "geometric"],
 )
-def test_mass_nearer_to_a_bound_than_the_dtype_can_hold_is_reported(law, is_cut):
-    initial = law.mean.expand(128, *law.event_shape)
-    trace = mcmc.sample(law.log_prob, initial, constraints=law.support, warmup=150, draws=100, seed=0)
-    assert ("as near a bound" in trace.summary()) == is_cut
+def test_validation_stays_on_though_it_branches(branching):
+    """Without it, the exponential's density would rise for ever below 0."""
+
+    def log_prob(x):
+        return torch.distributions.Exponential(1.0).log_prob(x) + 0 * branching(x)
+
+    with pytest.warns(UserWarning, match="declare its bounds"):
+        trace = mcmc.sample(
+            log_prob, torch.ones(16), kernel=mcmc.Metropolis(0.5), batched=False, warmup=0, draws=8, seed=0
+        )
+    assert trace.draws.min() >= 0

@@ -1,6 +1,7 @@
 """Markov chain Monte Carlo, sequential Monte Carlo and annealing, with all chains in one tensor."""
 
 from ._annealing.anneal import Annealed, anneal
+from ._core.angles import Circular
 from ._core.constraints import Ordered
 from ._core.kernel import Info, Kernel, State
 from ._core.quadratic import Quadratic
@@ -21,6 +22,7 @@ __all__ = [
     "HMC",
     "NUTS",
     "Annealed",
+    "Circular",
     "Evidence",
     "Gibbs",
     "Info",

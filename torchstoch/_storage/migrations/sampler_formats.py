@@ -75,8 +75,9 @@ def _metric(factor: torch.Tensor) -> dict[str, Any]:
 
 
 def from_format_2(contents: Contents) -> Contents:
-    """Format 2 has what the chains learn in their pilot steps under the name "scouts"."""
-    return contents | {"chains": contents["chains"] | {"tuning": _with_pilot(contents["chains"]["tuning"])}}
+    """Format 2 has what the chains learn in their pilot steps under the name "scouts", and follows no tails."""
+    chains = contents["chains"] | {"tuning": _with_pilot(contents["chains"]["tuning"])}
+    return contents | {"chains": chains, "tails": []}
 
 
 def _with_pilot(tuning: Any) -> Any:

@@ -1,12 +1,15 @@
 """Constraints and their maps from the real numbers, where `torch.distributions` has none."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import ExpTransform, Transform, biject_to, constraints
+from torch.distributions import ExpTransform, StickBreakingTransform, Transform, biject_to, constraints
 from torch.distributions.constraints import Constraint
+from torch.nn.functional import logsigmoid, pad
+
+from .angles import Circular, WrapTransform
 
 _ROUNDING_ERRORS = 8
 
@@ -101,6 +104,30 @@ class _CholeskyTransform(Transform):
         return (x[..., :size] * torch.arange(1, size + 1, device=x.device)).sum(-1)
 
 
+class _StickBreakingTransform(StickBreakingTransform):
+    """PyTorch's map onto the simplex, in logs. Its own rounds what is left of the stick to 0 past 10⁻⁷ in float32."""
+
+    def _call(self, x: Tensor) -> Tensor:
+        return _log_shares(x).softmax(-1).clamp(min=torch.finfo(x.dtype).tiny)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        left = y.flip(-1).cumsum(-1).flip(-1)[..., 1:]
+        return y[..., :-1].log() - left.log() + _log_pieces_left(left)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return _log_shares(x).sum(-1)
+
+
+def _log_pieces_left(x: Tensor) -> Tensor:
+    """The shift of each coordinate that makes 0 the middle of the simplex."""
+    return torch.arange(x.shape[-1], 0, -1, dtype=x.dtype, device=x.device).log()
+
+
+def _log_shares(x: Tensor) -> Tensor:
+    logits = x - _log_pieces_left(x)
+    return pad(logsigmoid(logits), (0, 1)) + pad(logsigmoid(-logits).cumsum(-1), (1, 0))
+
+
 def _side(triangle: Tensor) -> int:
     """The side of the matrix whose lower triangle has as many entries as the last dimension of `triangle`."""
     return math.isqrt(2 * triangle.shape[-1])
@@ -129,6 +156,10 @@ def transform_of(constraint: Constraint) -> Transform | None:
         return None
     if constraint is constraints.positive or constraint is constraints.nonnegative:
         return ExpTransform()  # PyTorch adds an affine map, which triples the work.
+    if isinstance(constraint, Circular):
+        return WrapTransform()
+    if isinstance(constraint, type(constraints.simplex)):
+        return _StickBreakingTransform()
     if isinstance(constraint, Ordered):
         return _OrderedTransform(constraint)
     if isinstance(constraint, type(constraints.positive_definite)):
@@ -145,21 +176,45 @@ def satisfies(constraint: Constraint, value: Tensor) -> Tensor:
     return constraint.check(value)
 
 
-def is_at_rounded_bound(constraint: Constraint, value: Tensor) -> Tensor:
-    """Whether each entry is so near a bound that its dtype can hold next to nothing nearer. At 0 there is more room."""
+class Bound(NamedTuple):
+    """A bound at `value`. The dtype holds points well from a `gap` away, on the side whose sign is `inward`."""
+
+    value: Tensor
+    inward: int
+    gap: Tensor
+
+
+def bounds_of(constraint: Constraint, like: Tensor) -> list[Bound]:
+    """The lower and the upper bound of real numbers such as `like`, as far as `constraint` has them."""
     constraint = _unwrapped(constraint)
-    rounding = _ROUNDING_ERRORS * torch.finfo(value.dtype).eps
-    if isinstance(constraint, type(constraints.simplex)):  # Each entry is a fraction of what those before it left.
-        left = value.flip(-1).cumsum(-1).flip(-1)
-        return left[..., 1:] < rounding * left[..., :-1]
-    lower = getattr(constraint, "lower_bound", None)
-    upper = getattr(constraint, "upper_bound", None)
+    if constraint.is_discrete:
+        return []
+    given = {1: getattr(constraint, "lower_bound", None), -1: getattr(constraint, "upper_bound", None)}
+    ends = {inward: like.new_zeros(()) + end for inward, end in given.items() if end is not None}
+    width = (ends[-1] - ends[1]) if len(ends) == 2 else like.new_zeros(())
+    rounding = _ROUNDING_ERRORS * torch.finfo(like.dtype).eps
+    bounds = []
+    for inward, end in ends.items():
+        # The map onto an interval reaches its top as a fraction nears 1.
+        size = end.abs() if inward == 1 else end.abs().maximum(width)
+        gap = (rounding * size).maximum(_least_gap(like) * width.clamp(min=1))
+        bounds.append(Bound(end.to(like.dtype), inward, gap.to(like.dtype)))
+    return bounds
+
+
+def _least_gap(like: Tensor) -> float:
+    """Nearer to 0 than this, a slope such as 1 / x could overflow."""
+    info = torch.finfo(torch.promote_types(like.dtype, torch.float32))
+    return max(info.tiny / info.eps, torch.finfo(like.dtype).tiny)
+
+
+def is_at_rounded_bound(constraint: Constraint, value: Tensor) -> Tensor:
+    """Whether each entry is so near a bound that its dtype can hold next to nothing nearer."""
+    if isinstance(_unwrapped(constraint), type(constraints.simplex)):
+        return value < _least_gap(value)
     is_near = torch.zeros_like(value, dtype=torch.bool)
-    for bound in (lower, upper):
-        if bound is not None:
-            is_near |= (value - bound).abs() < rounding * abs(bound)
-    if lower is not None and upper is not None:  # The map onto an interval reaches its top as a fraction nears 1.
-        is_near |= upper - value < rounding * (upper - lower)
+    for bound in bounds_of(constraint, value):
+        is_near |= (value - bound.value).abs() < bound.gap
     return is_near
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._checks import check_count, has_values
 from .batching import batch, first_values
-from .positions import Position, checked_copy, name_chains
+from .positions import Position, checked_copy, name_chains, parts
 from .target import LogProb, Target
 
 Tuning = dict[str, Any]
@@ -133,6 +133,10 @@ class Kernel(ABC):
     @abstractmethod
     def step(self, state: State) -> tuple[State, Info]:
         """Move every chain of `state` once, and return the new state with a report."""
+
+    def _free_parts(self, state: State) -> set[str]:
+        """The names of the parts that are moved in free coordinates."""
+        return set(parts(state.position)) if self._moves_freely else set()
 
     def _step_levels(self, levels: Sequence[State]) -> list[tuple[State, Info]]:
         """Step states of one density that differ in `beta` and `tuning`. A kernel may do so in one batch."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform
 
+from .angles import WrapTransform, wrap
 from .constraints import transform_of
 from .kernel import State, refuse_chains
 from .positions import Position, flatten, like, parts, per_chain
@@ -38,6 +39,7 @@ class Space:
 
     def __init__(self, state: State) -> None:
         self._example = state.position
+        self._target = state.target
         if state.target.space_parts is None:  # Making transforms would take as long as a cheap step does.
             state.target.space_parts = [_part(state, name) for name in parts(state.position)]
         self._parts: list[_Part] = state.target.space_parts
@@ -60,26 +62,44 @@ class Space:
         """The free coordinates of `position`, of shape (chains, coordinates), in at least float32."""
         values = parts(position)
         raw = {name: values[name] if map is None else map.inv(values[name]) for name, map, _, _ in self._parts}
-        rows = flatten(raw)
+        # Either of ±π would do as a center, but one that changed its sign would shift the coordinate.
+        raw |= {name: wrap(raw[name], center.abs()) for name, center in self._target.centers.items()}
+        rows = flatten(raw if self._target.tails is None else self._target.tails.with_depths(position, raw))
         return rows.to(torch.promote_types(rows.dtype, torch.float32))
 
     def constrain(self, free: Tensor) -> tuple[Position, Tensor]:
-        """The position at `free`, and the log of the Jacobian of this map, of shape (chains,)."""
+        """The position at `free`, and the log of the Jacobian of this map, of shape (chains,).
+
+        The latter includes what the density gains between an edge and a point in its tail.
+        """
         chains = free.shape[0]
+        pieces = free.split_with_sizes(self._sizes, 1) if len(self._parts) > 1 else [free]
+        raw = {
+            part.name: piece if len(part.free_shape) == 1 else piece.reshape(chains, *part.free_shape)
+            for part, piece in zip(self._parts, pieces, strict=True)
+        }
+        tails = self._target.tails
+        stopped, depths = (raw, None) if tails is None else tails.cut(raw)
         values = {}
         log_jacobians = []
-        pieces = free.split_with_sizes(self._sizes, 1) if len(self._parts) > 1 else [free]
-        for part, raw in zip(self._parts, pieces, strict=True):
-            if len(part.free_shape) != 1:
-                raw = raw.reshape(chains, *part.free_shape)
-            value = raw
+        for part in self._parts:
+            value = stopped[part.name]
             if part.transform is not None:
-                value = part.transform(raw)
-                terms = part.transform.log_abs_det_jacobian(raw, value)
+                value = part.transform(value)
+                terms = part.transform.log_abs_det_jacobian(raw[part.name], value)
                 log_jacobians.append(terms if terms.ndim == 1 else per_chain(terms).sum(1))
             values[part.name] = value if value.dtype == part.dtype else value.to(part.dtype)
         log_jacobian = sum(log_jacobians[1:], log_jacobians[0]) if log_jacobians else free.new_zeros(chains)
-        return like(self._example, values), log_jacobian
+        position = like(self._example, values)
+        return position, log_jacobian if tails is None else log_jacobian + tails.log_rise(position, depths)
+
+    def difference(self, ends: Tensor, starts: Tensor) -> Tensor:
+        """`ends` − `starts`, in free coordinates. Angles take the shorter way round."""
+        pieces = (ends - starts).split_with_sizes(self._sizes, -1)
+        are_angles = [isinstance(part.transform, WrapTransform) for part in self._parts]
+        return torch.cat(
+            [wrap(each) if is_angle else each for each, is_angle in zip(pieces, are_angles, strict=True)], -1
+        )
 
 
 def has_free_coordinates(state: State) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -50,12 +51,16 @@ class Target:
         any_count: Whether `log_prob` takes any number of chains, or None until that has been tried.
         space_parts: What `Space` has worked out about the constraints, if it has.
         dtype: That of the values that `log_prob` last gave.
+        tails: The `Tails` that free coordinates follow past the edges of bounds, if there are any.
+        centers: For the angles of each circular part, the middle of the turn in which their free coordinates start.
         compiled: What kernels have compiled for this density, or None if it changes too often to compile.
     """
 
     dtype: torch.dtype
     compiled: dict[Any, Any] | None = None
     space_parts: list[Any] | None = None
+    tails: Any = None
+    centers: Mapping[str, Tensor] = MappingProxyType({})
     name = "log_prob"
     any_count: bool | None = None
 

@@ -21,20 +21,22 @@ _COUNTS = ("n_steps", "tree_depth")
 @torch.no_grad()
 def to_data_tree(
     draws: Position,
+    derive: Derived | None,
     statistics: Mapping[str, Tensor],
     functions: Mapping[str, Derived | None],
     observed: Tensor | Mapping[str, Tensor] | None,
     batched: bool,
     seed: int | None,
 ) -> Any:
-    """The groups of `Trace.to_arviz`. `functions` has the function for each derived group, or None."""
+    """The groups of `Trace.to_arviz`. `derive` adds to the posterior, and each of `functions` makes a group."""
     from arviz_base import from_dict
 
     statistics = {
         name: value.long() if name in _COUNTS and not value.isnan().any() else value
         for name, value in statistics.items()
     }
-    groups = {"posterior": parts(draws), "sample_stats": statistics}
+    derived = {} if derive is None else _at_each_draw(derive, draws, True, "the model")
+    groups = {"posterior": {**parts(draws), **derived}, "sample_stats": statistics}
     for group, function in functions.items():
         if function is not None:
             with private_rng(resolve_seed(seed), first(draws).device):

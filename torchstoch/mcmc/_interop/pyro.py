@@ -3,6 +3,8 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,18 +14,37 @@ from torch.distributions.constraints import Constraint
 from ..._checks import check_count
 from ..._seeds import private_rng, resolve_seed
 from .._core.batching import over_chains
-from .._core.constraints import describe, is_real, satisfies, transform_of
+from .._core.constraints import is_real, satisfies
 from .._core.kernel import State
 from .._core.positions import apply, choose, first, per_chain, take
 from .._core.space import Space
 from .._core.target import Target, without_validation
 from .._dynamics.integrator import Dynamics
+from .masks import (
+    Site,
+    counted_entries,
+    log_pseudo_prior,
+    unmasked_places,
+    with_masked_entries_filled,
+    with_pseudo_prior_draws,
+)
+from .sites import (
+    START_RADIUS,
+    changing,
+    check_data,
+    check_unknowns,
+    is_data,
+    is_deterministic,
+    is_reparametrised,
+    random_start,
+    support_of,
+    unknowns_of,
+    with_values,
+)
 from .validation import argument_checks, is_in_image
 
-Site = dict[str, Any]
 Values = dict[str, Tensor]
 
-_START_RADIUS = 2.0  # Starts are uniform within this distance of 0 in free coordinates, as in Stan.
 _START_TRIES = 100
 _SUPPORT_TRIALS = 8
 
@@ -32,7 +53,7 @@ def from_pyro(model: Callable[..., Any], *args: Any, **kwargs: Any) -> "PyroPost
     """Return the posterior of a Pyro model, for `sample`, `smc` and `anneal`. It needs the extra `torchstoch[pyro]`.
 
     The unknowns must be continuous, and the same in each run of the model, as must their bounds. A `pyro.param` keeps
-    its present value.
+    its present value. The sites of `pyro.deterministic`, and those that `poutine.reparam` replaces, are *derived*.
 
     Args:
         model: A function with `pyro.sample` statements, of which the data's have `obs=`.
@@ -63,17 +84,23 @@ class PyroPosterior:
         self._pyro = pyro
         self._model = model
         with private_rng(0, torch.device("cpu")):
-            trials = [self._sites(_with_values(model, _random_start)) for _ in range(_SUPPORT_TRIALS)]
-        _check_unknowns(trials)
-        self._moving_bounds = _changing(
-            [{name: site for name, site in each.items() if _is_data(site)} for each in trials]
+            trials = [self._sites(with_values(model, random_start)) for _ in range(_SUPPORT_TRIALS)]
+        check_unknowns(trials)
+        self._moving_bounds = changing(
+            [{name: site for name, site in each.items() if is_data(site)} for each in trials]
         )
-        unknowns = _unknowns(trials[0])
+        unknowns = unknowns_of(trials[0])
         self._example: Values = {name: site["value"].detach()[None] for name, site in unknowns.items()}
-        supports = {name: site["fn"].support for name, site in unknowns.items()}
-        self.constraints: dict[str, Constraint] = {name: each for name, each in supports.items() if not is_real(each)}
-        self.observed: Values = {name: site["value"] for name, site in trials[0].items() if _is_data(site)}
-        _check_data(trials[0], self._moving_bounds)
+        self._supports = {name: support_of(site) for name, site in unknowns.items()}
+        self.constraints: dict[str, Constraint] = {
+            name: each for name, each in self._supports.items() if not is_real(each)
+        }
+        self.observed: Values = {name: site["value"] for name, site in trials[0].items() if is_data(site)}
+        check_data(trials[0], self._moving_bounds)
+        self._reparametrised = [name for name, site in trials[0].items() if is_reparametrised(site)]
+        self._unused = self._unused_entries(trials)
+        places = {name: unmasked_places([sites[name] for sites in trials if name in sites]) for name in self.observed}
+        self._unmasked = {name: each for name, each in places.items() if each is not None}
         self._mapped: dict[str, Callable[[Values], Any]] = {}
 
     def __call__(self, values: Values) -> Tensor:
@@ -98,13 +125,15 @@ class PyroPosterior:
     def pointwise_log_likelihood(self, values: Values) -> Values:
         """Return the log-likelihood of each observation at each observed site, of shape (chains, ...), for `loo`.
 
+        A site with a mask gives only the observations that count, in one dimension.
+
         Args:
             values: The chains of each unknown.
         """
         return self._over_chains(self._pointwise_at, values)
 
     def predict(self, values: Values) -> Values:
-        """Return new data for each observed site, and the value of each `pyro.deterministic`, of shape (chains, ...).
+        """Return new data for each observed site, and the value of each derived one, of shape (chains, ...).
 
         Args:
             values: The chains of each unknown.
@@ -126,7 +155,7 @@ class PyroPosterior:
         is_sound = torch.zeros_like(state.log_prob, dtype=torch.bool)
         with private_rng(resolve_seed(seed), example.device):
             for _ in range(_START_TRIES):
-                free = choose(is_sound, free, _START_RADIUS * (2 * torch.rand_like(free) - 1))
+                free = choose(is_sound, free, START_RADIUS * (2 * torch.rand_like(free) - 1))
                 is_sound = Dynamics(state, 1.0).evaluate(free).log_prob > -math.inf
                 if is_sound.all():
                     return apply(Tensor.contiguous, space.constrain(free)[0])
@@ -144,7 +173,10 @@ class PyroPosterior:
         """
 
         def draw(_: Tensor) -> Values:
-            return {name: site["value"] for name, site in _unknowns(self._sites(self._model)).items()}
+            values = {name: site["value"] for name, site in unknowns_of(self._sites(self._model)).items()}
+            for name, is_unused in self._unused.items():
+                values[name] = with_pseudo_prior_draws(values[name], self._supports[name], is_unused)
+            return values
 
         rows = first(self._example).new_zeros(check_count("count", count))
         with torch.no_grad(), private_rng(resolve_seed(seed), rows.device), warnings.catch_warnings():
@@ -158,16 +190,33 @@ class PyroPosterior:
             trace = poutine.util.prune_subsample_sites(poutine.trace(model).get_trace())
         return {name: site for name, site in trace.nodes.items() if site["type"] == "sample"}
 
+    def _unused_entries(self, trials: list[dict[str, Site]]) -> dict[str, Tensor]:
+        """The masked entries of the unknowns on which nothing depends, as `obs_mask` leaves where there are data."""
+        points = [{name: site["value"] for name, site in unknowns_of(sites).items()} for sites in trials]
+        unused = {}
+        for name, site in unknowns_of(trials[0]).items():
+            counted = counted_entries(site)
+            if counted is None or counted.all() or counted.shape != site["value"].shape:
+                continue
+            pairs = [(one, one | {name: one[name].where(counted, other[name])}) for one, other in pairwise(points)]
+            totals = torch.stack([self._total(point, lambda site: True) for pair in pairs for point in pair])
+            if totals[::2].allclose(totals[1::2], rtol=0, atol=0, equal_nan=True):
+                unused[name] = ~counted
+        return unused
+
     def _terms(self, point: Values, is_wanted: Callable[[Site], bool]) -> Values:
-        sites = self._sites(_with_values(self._model, lambda site: point.get(site["name"])))
-        return {name: self._term(site) for name, site in sites.items() if is_wanted(site) and not _is_derived(site)}
+        sites = self._sites(with_values(self._model, lambda site: point.get(site["name"])))
+        return {
+            name: self._term(site) for name, site in sites.items() if is_wanted(site) and not is_deterministic(site)
+        }
 
     def _term(self, site: Site) -> Tensor:
+        value = with_masked_entries_filled(site)
         with without_validation():
-            term = site["fn"].log_prob(site["value"])
+            term = site["fn"].log_prob(value)
         if site["name"] in self._moving_bounds:
-            term = term.where(site["fn"].support.check(site["value"]), -math.inf)
-        if (is_reached := is_in_image(site["fn"], site["value"])) is not None:
+            term = term.where(site["fn"].support.check(value), -math.inf)
+        if (is_reached := is_in_image(site["fn"], value)) is not None:
             term = term.where(is_reached, -math.inf)
         for is_valid in argument_checks(site["fn"]):  # NaN makes it a fault, which is counted and reported.
             term = term.where(is_valid, math.nan)
@@ -176,17 +225,29 @@ class PyroPosterior:
     def _total(self, point: Values, is_wanted: Callable[[Site], bool]) -> Tensor:
         return sum((term.sum() for term in self._terms(point, is_wanted).values()), first(point).new_zeros(()))
 
+    def _pseudo_prior_at(self, point: Values) -> Tensor | int:
+        return sum(log_pseudo_prior(point[name], self._supports[name], mask) for name, mask in self._unused.items())
+
+    def _is_of_prior(self, site: Site) -> bool:
+        """A reparametrised site may carry a Jacobian."""
+        return site["name"] in self._example or site["name"] in self._reparametrised
+
     def _joint_at(self, point: Values) -> Tensor:
-        return self._total(point, lambda site: True)
+        return self._total(point, lambda site: True) + self._pseudo_prior_at(point)
 
     def _prior_at(self, point: Values) -> Tensor:
-        return self._total(point, lambda site: site["name"] in self._example)
+        return self._total(point, self._is_of_prior) + self._pseudo_prior_at(point)
 
     def _likelihood_at(self, point: Values) -> Tensor:
-        return self._total(point, lambda site: site["name"] not in self._example)
+        return self._total(point, lambda site: not self._is_of_prior(site))
 
     def _pointwise_at(self, point: Values) -> Values:
-        return self._terms(point, lambda site: site["name"] in self.observed)
+        terms = self._terms(point, lambda site: site["name"] in self.observed)
+        return terms | {name: terms[name].flatten()[places] for name, places in self._unmasked.items()}
+
+    def _reparametrised_at(self, point: Values) -> Values:
+        sites = self._sites(with_values(self._model, lambda site: point.get(site["name"])))
+        return {name: sites[name]["value"] for name in self._reparametrised}
 
     def _prediction_at(self, point: Values) -> Values:
         def redraw(site: Site) -> Tensor | None:
@@ -196,8 +257,9 @@ class PyroPosterior:
             batch = site["value"].shape[: site["value"].ndim - len(distribution.event_shape)]
             return distribution.expand(torch.broadcast_shapes(distribution.batch_shape, batch)).sample()
 
-        sites = self._sites(_with_values(self._model, redraw))
-        return {name: site["value"] for name, site in sites.items() if name in self.observed or _is_derived(site)}
+        sites = self._sites(with_values(self._model, redraw))
+        wanted = {*self.observed, *self._reparametrised}
+        return {name: site["value"] for name, site in sites.items() if name in wanted or is_deterministic(site)}
 
     def _over_chains(self, function: Callable[[Values], Any], values: Values) -> Any:
         if not isinstance(values, Mapping) or values.keys() != self._example.keys():
@@ -227,97 +289,8 @@ def constraints_of(log_prob: Any, given: Any) -> Any:
     return owner.constraints if given is None and isinstance(owner, PyroPosterior) else given
 
 
-def _with_values(model: Callable[[], Any], value_of: Callable[[Site], Tensor | None]) -> Callable[[], Any]:
-    """`model`, with each sample site set to `value_of(site)` unless that is None."""
-    from pyro.poutine.messenger import Messenger
-
-    class Setter(Messenger):
-        def _pyro_sample(self, site: Site) -> None:
-            if (value := value_of(site)) is not None:
-                site["value"] = value
-
-    return Setter()(model)
-
-
-def _random_start(site: Site) -> Tensor | None:
-    """A value for an unknown, which is refused unless gradients can move it."""
-    from pyro.poutine.util import site_is_subsample
-
-    name = site["name"]
-    distribution = site["fn"]
-    if site_is_subsample(site):
-        if (
-            site["value"] is None
-            and distribution.subsample_size is not None
-            and distribution.subsample_size < distribution.size
-        ):
-            raise ValueError(f"the plate {name!r} draws a subsample, which makes the density noisy; use all the data")
-        return None
-    if site["is_observed"]:
-        return None
-    if distribution.support.is_discrete:
-        raise ValueError(
-            f"the unknown {name!r} is discrete; sum it out, as MixtureSameFamily does, or write the density yourself "
-            "and use Gibbs"
-        )
-    try:
-        transform = transform_of(distribution.support)
-    except NotImplementedError:
-        raise ValueError(
-            f"the support {distribution.support} of {name!r} has no map from the real numbers; "
-            "build it from other unknowns"
-        ) from None
-    try:
-        example = distribution.sample()
-    except NotImplementedError:  # An improper prior has no draws.
-        example = torch.zeros(distribution.shape())
-    shape = example.shape if transform is None else transform.inverse_shape(example.shape)
-    free = example.new_empty(shape).uniform_(-_START_RADIUS, _START_RADIUS)
-    return free if transform is None else transform(free)
-
-
-def _unknowns(sites: dict[str, Site]) -> dict[str, Site]:
-    return {name: site for name, site in sites.items() if not site["is_observed"]}
-
-
-def _is_derived(site: Site) -> bool:
-    return bool(site["infer"].get("_deterministic"))
-
-
-def _is_data(site: Site) -> bool:
-    return site["is_observed"] and not _is_derived(site) and not site["infer"].get("is_auxiliary")
-
-
-def _changing(trials: list[dict[str, Site]]) -> list[str]:
-    """The sites whose presence, shape or support is not the same in all `trials`."""
-    forms = [
-        {name: (site["value"].shape, describe(site["fn"].support)) for name, site in each.items()} for each in trials
-    ]
-    names = {name: None for form in forms for name in form}
-    return [name for name in names if any(form.get(name) != forms[0].get(name) for form in forms)]
-
-
-def _check_data(sites: dict[str, Site], moving_bounds: list[str]) -> None:
-    """Pyro's own validation is off, so data that their distribution cannot give are refused here, once."""
-    for name, site in sites.items():
-        if not _is_data(site) or name in moving_bounds:
-            continue
-        distribution = site["fn"]
-        is_wrong = ~distribution.support.check(site["value"])
-        for mask in (site["mask"], getattr(distribution, "_mask", None)):
-            is_wrong = is_wrong if mask is None else is_wrong & mask
-        if is_wrong.any():
-            raise ValueError(
-                f"the data of {name!r} have values outside its support, {distribution.support}; mend or mask them"
-            )
-
-
-def _check_unknowns(trials: list[dict[str, Site]]) -> None:
-    """Bounds that follow another unknown would be frozen at one of their values, and give a wrong posterior."""
-    if not _unknowns(trials[0]):
-        raise ValueError("model has no unknowns: no pyro.sample statement without obs=")
-    if changing := _changing([_unknowns(sites) for sites in trials]):
-        raise ValueError(
-            f"the bounds, shape or presence of {changing[0]!r} depend on another unknown; give it a fixed support, as "
-            "by sampling a fraction and multiplying that by the bound"
-        )
+def derived_posterior(log_prob: Any) -> Callable[[Values], Values] | None:
+    """The function that gives the unknowns which `poutine.reparam` has replaced, if `log_prob` is such a Pyro model."""
+    if isinstance(log_prob, PyroPosterior) and log_prob._reparametrised:
+        return partial(log_prob._over_chains, log_prob._reparametrised_at)
+    return None

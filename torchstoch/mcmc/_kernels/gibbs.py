@@ -102,6 +102,11 @@ class Gibbs(Kernel):
         state = replace(_settled(state, drawn), step=state.step + 1, tuning={"blocks": tunings})
         return state, _report(infos, state)
 
+    def _free_parts(self, state: State) -> set[str]:
+        keys = [key for key, update in self.blocks if isinstance(update, Kernel) and update._moves_freely]
+        names = {name for key in keys for name in (key if isinstance(key, tuple) else [key]) if isinstance(name, str)}
+        return names & state.target.constraints.keys()
+
     def _launches(self, state: State) -> Hashable:
         keys = [
             update._launch_key(replace(state, tuning=tuning)) if isinstance(update, Kernel) else ()

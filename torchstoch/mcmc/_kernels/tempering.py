@@ -118,6 +118,9 @@ class ParallelTempering(Kernel):
         state = replace(state, position=coldest["position"], log_prob=coldest["log_prob"], cache={})
         return replace(state, step=step, tuning=dict(ladder)), _report([info for _, info in moved])
 
+    def _free_parts(self, state: State) -> set[str]:
+        return self.kernel._free_parts(state)
+
     def _levels(self, state: State) -> list[State]:
         temperatures = state.tuning["temperatures"] or self.temperatures
         return [

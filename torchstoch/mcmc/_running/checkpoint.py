@@ -8,6 +8,7 @@ from typing import Any
 from ..._storage.archives import Contents, Format
 from ..._storage.identities import check_same_run
 from ..._storage.migrations.sampler_formats import format_1_text, from_format_1, from_format_2
+from .._core.angles import Circular
 from .._core.constraints import describe
 from .._core.kernel import Kernel, State
 from .._core.positions import apply, first
@@ -25,7 +26,9 @@ class Settings:
 
 def identity_of(state: State, kernel: Kernel, settings: Settings, seed: int) -> dict[str, Any]:
     """Everything that decides the draws, as plain values. The density is checked apart, by its values."""
-    constraints = {name: describe(constraint) for name, constraint in state.target.constraints.items()}
+    # An angle has the same density on one turn as on the whole line, so it is checked with that.
+    bounds = {name: each for name, each in state.target.constraints.items() if not isinstance(each, Circular)}
+    constraints = {name: describe(constraint) for name, constraint in bounds.items()}
     common = {"state": _form(state), "constraints": constraints, "seed": seed, **asdict(settings)}
     return common | _kernel_identity("kernel", kernel)
 

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ..._precision import precise
 from .._adaptation.windows import Moments, add_rows
+from .._core.angles import mean_resultants, turn_centers, unwrapped
 from .._core.kernel import Info, State, statistics_of
 from .._core.positions import Position, apply, choose, flatten, parts
 from .diagnostics import FEWEST_DRAWS, rhat_from
 
 _MOST_STREAMED = 1024  # Coordinates for which a covariance matrix is kept when the draws are not.
+_RECENCY = 4  # In the resultants, the first fraction f of warm-up counts for f to this power.
 _STATISTICS_BYTES = 32  # For each draw of each chain, at most.
 
 
@@ -39,6 +41,8 @@ class Record:
         doubtful_restarts: How often the mode that it left might have mattered.
         gradients: The leapfrog steps of each chain after warm-up, or 0 if there were none.
         warmup_gradients: Those during warm-up.
+        resultants: The mean cosine and sine of each circular part, late in warm-up. They choose the turn in which its
+            moments are taken.
     """
 
     best: Position
@@ -56,6 +60,7 @@ class Record:
     doubtful_restarts: int = 0
     gradients: Tensor | int = 0
     warmup_gradients: Tensor | int = 0
+    resultants: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
     def start(cls, state: State, keep_draws: bool) -> "Record":
@@ -89,7 +94,14 @@ class Record:
         positions = sum(value.nbytes for value in parts(self.best).values())
         return draws * (positions + self.best_log_prob.nbytes + _STATISTICS_BYTES * len(self.acceptance))
 
-    def add_warmup_step(self, info: Info) -> None:
+    def unwrapped(self, position: Position) -> Position:
+        """`position`, or draws of it, as its moments are taken."""
+        return unwrapped(position, turn_centers(self.resultants)) if self.resultants else position
+
+    def add_warmup_step(self, state: State, info: Info) -> None:
+        rate = _RECENCY / (state.step + _RECENCY - 1)
+        latest = mean_resultants(state.position, state.target.constraints)
+        self.resultants = {name: self.resultants.get(name, each).lerp(each, rate) for name, each in latest.items()}
         if "n_steps" in statistics_of(info):
             self.warmup_gradients = self.warmup_gradients + statistics_of(info)["n_steps"].long()
 
@@ -102,7 +114,7 @@ class Record:
             self.gradients = self.gradients + statistics_of(info)["n_steps"].long()
 
     def add_draw(self, state: State, info: Info) -> None:
-        rows = flatten(apply(precise, state.position))
+        rows = flatten(apply(precise, self.unwrapped(state.position)))
         if self.kept is not None:
             self._keep(self.kept, state, info)
         elif rows.shape[1] <= _MOST_STREAMED:
@@ -141,8 +153,8 @@ class Record:
         pooled = self.pooled
         if self.kept is not None:
             for index in range(self.count):
-                draw = apply(lambda value, at=index: precise(value[:, at]), self.kept["position"])
-                pooled = add_rows(pooled, flatten(draw), dense=True)
+                draw = self.unwrapped(apply(lambda value, at=index: value[:, at], self.kept["position"]))
+                pooled = add_rows(pooled, flatten(apply(precise, draw)), dense=True)
         if not pooled:
             raise ValueError(f"keep_draws=False keeps a covariance of at most {_MOST_STREAMED} coordinates; use std()")
         return pooled["spread"] / (pooled["count"] - 1)

@@ -1,6 +1,7 @@
 """The sampling loop, with its private random stream and its checkpoint."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,11 @@ from ..._storage.files import PathLike, remove_partial_writes
 from ..._storage.pace import Pace
 from ..._warn import warn
 from .._adaptation.restarts import restart_steps, restart_stragglers
+from .._core.angles import turn_centers
 from .._core.batching import refuse_coupling
 from .._core.kernel import Info, Kernel, State
 from .._core.positions import Position, apply, checked_copy, first
+from .._core.tails import Tails, bounded_parts
 from .._core.target import Faults, LogProb
 from . import graphs
 from .checkpoint import FORMAT, Settings, check_identity, identity_of
@@ -30,6 +33,7 @@ from .warnings import WarmupMonitor, bound_problems, warn_of_faults, warn_of_res
 
 _CARRIED = ("position", "log_prob", "step", "tuning", "cache")
 _MOST_EXAMINED = 8192  # Draws, for signs of rounding.
+_TAIL_PERIOD = 4  # Steps of warm-up between looks for chains at the edge of a bound.
 _COUPLING_CHECKS = (2, 16)  # Chains that start at one point must part before a coupling can be seen.
 
 
@@ -46,6 +50,7 @@ class Run:
     path: Path | None
     graph: bool
     progress: bool
+    candidate_tails: Tails | None = None  # Those of all parts with bounds.
 
     @classmethod
     def start(
@@ -96,6 +101,9 @@ class Run:
         self.state = replace(self.state, **chains)
         self.record = Record(**record)
         self.stream = saved["stream"]
+        self.state.target.centers = turn_centers(self.record.resultants)
+        if saved["tails"]:
+            self._follow_tails(saved["tails"])
         vars(self.state.target.faults).update(faults)
         warn_of_restarts(self.record.doubtful_restarts, len(log_prob))
 
@@ -108,6 +116,7 @@ class Run:
             "chains": {name: getattr(self.state, name) for name in _CARRIED},
             "record": vars(self.record.with_room(self.record.count)),
             "faults": vars(self.state.target.faults),
+            "tails": [] if self.state.target.tails is None else self.state.target.tails.names,
         }
         FORMAT.write(self.path, contents)
 
@@ -130,7 +139,7 @@ class Run:
         with torch.no_grad(), private_rng(self.stream, device):
             run._advance(self.settings.warmup + draws * self.settings.thin, monitor)
             run.stream = rng_state(device)
-        problems = self.kernel._problems(run.state) + bound_problems(run.state, run._some_draws())
+        problems = self.kernel._problems(run.state) + bound_problems(run.state, self.kernel, run._some_draws())
         trace = Trace(run.record, run.state, problems, lambda more: run.reach(draws + more))
         warn_of_faults(target.faults)
         monitor.check_resolution(run.state)
@@ -152,7 +161,7 @@ class Run:
         with Bar(
             desc="sampling", total=steps, initial=self.state.step, delay=1, leave=False, disable=not self.progress
         ) as bar:
-            for step in range(self.state.step + 1, steps + 1):
+            while (step := self.state.step + 1) <= steps:
                 state, info = (tuned if step > self.settings.warmup else self.kernel).step(self.state)
                 self.state = state if state.step == step else replace(state, step=step)
                 if step in _COUPLING_CHECKS or step == self.settings.warmup:
@@ -165,10 +174,16 @@ class Run:
                         self.record.add_draw(self.state, info)
                 if self.path is not None and (step == steps or pace.is_due()):
                     pace.run(self._save)
-                bar.update()
+                bar.update(self.state.step - bar.n)
 
     def _after_warmup_step(self, info: Info, monitor: WarmupMonitor) -> None:
-        self.record.add_warmup_step(info)
+        self.record.add_warmup_step(self.state, info)
+        if self.record.resultants:  # Emptying the cache brings the free coordinates of angles back into one turn.
+            self.state.target.centers = turn_centers(self.record.resultants)
+            self.state = replace(self.state, cache={})
+        if self.state.step % _TAIL_PERIOD == 0 and (heavy := self._heavy_parts()):
+            self._restart_warmup(heavy)
+            return
         monitor.observe(self.state, info)
         if self.settings.restart and self.state.step in restart_steps(self.settings.warmup):
             faults = copy.copy(self.state.target.faults)  # Those of the search for modes are not the kernel's.
@@ -180,3 +195,28 @@ class Run:
             warn_of_restarts(restarted.doubtful, len(self.state.log_prob))
         if self.state.step == self.settings.warmup:  # Steps that are still being tuned may overflow any density.
             self.state.target.faults = Faults()
+
+    def _heavy_parts(self) -> set[str]:
+        """The parts that have tails, if the chains have just found a new one."""
+        target = self.state.target
+        if self.candidate_tails is None:
+            # The blocks of `Gibbs` have densities of their own, which would not know each other's depths.
+            names = bounded_parts(target, self.state.position) if target.space_parts is not None else []
+            self.candidate_tails = Tails(target, self.state.position, names)
+        followed = set(() if target.tails is None else target.tails.names)
+        if len(followed) == len(self.candidate_tails.names):
+            return set()
+        heavy = set(self.candidate_tails.heavy_parts(self.state.position))
+        return heavy | followed if heavy - followed else set()
+
+    def _follow_tails(self, names: Iterable[str]) -> None:
+        self.state.target.tails = Tails(self.state.target, self.state.position, names)
+        self.state.target.compiled = None  # A trace cannot hold their branches and second derivatives.
+
+    def _restart_warmup(self, heavy: set[str]) -> None:
+        """The tails widen the target in free coordinates, so all that was tuned without them is void."""
+        self._follow_tails(heavy)
+        target = self.state.target
+        position = target.tails.clamp(self.state.position)
+        state = State(target, position, target(position, position), self.settings.warmup)
+        self.state = replace(state, tuning=self.kernel.start_tuning(state))

@@ -15,6 +15,7 @@ from ..._warn import warn
 from .._core.kernel import State
 from .._core.positions import Position, apply, first, like, parts, take
 from .._interop.arviz import Derived, to_data_tree
+from .._interop.pyro import derived_posterior
 from . import diagnostics
 from .record import Record
 from .warnings import divergence_problems, mixing_problems
@@ -33,7 +34,7 @@ class Trace:
     With `keep_draws=False`, errors come from the spread of the chains' means, and quantiles, plots and export are
     not available. Entries that a constraint holds constant, such as the zeros of a Cholesky factor, are left out of
     the summary and the warnings. Their error is 0, their R-hat is 1, and their ESS is infinite, so that the smallest
-    ESS is that of the others.
+    ESS is that of the others. The statistics of an angle whose mass lies around ±π are taken in the turn around that.
 
     Attributes:
         best: The kept draw with the highest `log_prob`.
@@ -52,6 +53,7 @@ class Trace:
         self._constrained = list(state.target.constraints)
         self._kernel_problems = problems
         self._extend = extend
+        self._derive = derived_posterior(state.target.log_prob)
         self.faults = int(state.target.faults.count)
         self.tuning = state.tuning
         winner = int(record.best_log_prob.argmax())
@@ -64,7 +66,10 @@ class Trace:
         self.warmup_gradients = int(torch.as_tensor(record.warmup_gradients, device="cpu").sum())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_extend": None}  # It holds `log_prob`, which is seldom fit for pickling.
+        return vars(self) | {
+            "_extend": None,
+            "_derive": None,
+        }  # They hold `log_prob`, which is seldom fit for pickling.
 
     def __repr__(self) -> str:
         return f"Trace({self._chains} chains, {self._record.count} draws each)"
@@ -129,7 +134,8 @@ class Trace:
 
     def _by_coordinate(self, statistic: Callable[[Tensor], Tensor], fewest: int = diagnostics.FEWEST_DRAWS) -> Tensor:
         """`statistic` of each coordinate's draws, a few coordinates at a time, or NaN with fewer than `fewest`."""
-        tables = [value.reshape(*value.shape[:2], -1).permute(2, 0, 1) for value in parts(self.draws).values()]
+        draws = parts(self._record.unwrapped(self.draws))
+        tables = [value.reshape(*value.shape[:2], -1).permute(2, 0, 1) for value in draws.values()]
         if self._record.count < fewest:
             return torch.full_like(self._record.chain_means[0], math.nan)
         pieces = (piece for table in tables for piece in table.split(max(1, _CHUNK_ENTRIES // table[0].numel())))
@@ -285,7 +291,8 @@ class Trace:
 
         Its `sample_stats` has `lp` and `diverging`. After `HMC` or `NUTS` it also has each draw's `n_steps`, which
         counts gradients, its `energy`, which `bfmi` reads, and its `step_size` and `acceptance_rate`. The two functions
-        return a tensor, which is given the name "y", or a dict of them.
+        return a tensor, which is given the name "y", or a dict of them. The `posterior` of a Pyro model also has the
+        unknowns that `poutine.reparam` replaced.
 
         Args:
             log_likelihood: Maps positions to the log-likelihood of each observation, of shape (chains, ...), for `loo`.
@@ -297,7 +304,9 @@ class Trace:
         kept = self._kept()
         statistics = {"lp": kept["log_prob"], "diverging": kept["diverged"], **kept.get("statistics", {})}
         functions = {"log_likelihood": log_likelihood, "posterior_predictive": predict}
-        return to_data_tree(apply(Tensor.detach, self.draws), statistics, functions, observed, batched, seed)
+        return to_data_tree(
+            apply(Tensor.detach, self.draws), self._derive, statistics, functions, observed, batched, seed
+        )
 
 
 def _as_statistic_of(draws: Tensor, values: Tensor) -> Tensor:

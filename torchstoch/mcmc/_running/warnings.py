@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._warn import warn
 from .._core.constraints import is_at_rounded_bound
-from .._core.kernel import Info, State, statistics_of
+from .._core.kernel import Info, Kernel, State, statistics_of
 from .._core.positions import Position, name_chains, parts, take
 from .._core.target import Faults
 
@@ -98,17 +98,16 @@ def warn_of_restarts(doubtful: int, chains: int) -> None:
         )
 
 
-def bound_problems(state: State, draws: Position | None = None) -> list[str]:
+def bound_problems(state: State, kernel: Kernel, draws: Position | None = None) -> list[str]:
     """A message for each part whose `draws`, of shape (chains, count, *event), or else position, crowd a bound.
 
-    Free coordinates reach no nearer to a bound than rounding allows, so the mass beyond that is silently left out.
+    Without `Tails`, free coordinates reach no nearer to a bound than rounding allows, and the mass beyond is left out.
     """
-    if state.target.space_parts is None:  # Other kernels do not move in free coordinates.
-        return []
+    unfollowed = kernel._free_parts(state) - set(() if state.target.tails is None else state.target.tails.names)
     problems = []
     for name, constraint in state.target.constraints.items():
         values = parts(state.position)[name][None] if draws is None else parts(draws)[name].transpose(0, 1)
-        if not values.is_floating_point() or constraint.is_discrete:
+        if name not in unfollowed:
             continue
         is_near = is_at_rounded_bound(constraint, values).flatten(0, 1)
         counts = is_near.sum(0)

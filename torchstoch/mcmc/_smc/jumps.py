@@ -95,7 +95,7 @@ def jump(state: State, modes: list[Mode]) -> State:
     """Offer each chain the point of another mode that corresponds to where it stands in its own."""
     space = Space(state)
     here = space.free(state.position)
-    homes, offsets = _locate(here, modes)
+    homes, offsets = _locate(space, here, modes)
     goals = (homes + torch.randint_like(homes, 1, len(modes))) % len(modes)
     there = here
     for index, mode in enumerate(modes):
@@ -105,14 +105,16 @@ def jump(state: State, modes: list[Mode]) -> State:
     log_volumes = torch.stack([mode.metric.log_volume() for mode in modes])
     log_ratio = log_prob - state.log_prob + (log_jacobian - space.constrain(here)[1])
     log_ratio = log_ratio + (log_volumes[goals] - log_volumes[homes])
-    can_return = _locate(there, modes)[0] == goals
+    ways = there - torch.stack([mode.center for mode in modes])[goals]
+    is_within_a_turn = (space.difference(ways, torch.zeros_like(ways)) == ways).all(1)
+    can_return = (_locate(space, there, modes)[0] == goals) & is_within_a_turn
     moves, _ = accept(log_ratio.where(can_return, -torch.inf))
     position = choose(moves, position, state.position)
     return replace(state, position=position, log_prob=log_prob.where(moves, state.log_prob), cache={})
 
 
-def _locate(free: Tensor, modes: list[Mode]) -> tuple[Tensor, Tensor]:
+def _locate(space: Space, free: Tensor, modes: list[Mode]) -> tuple[Tensor, Tensor]:
     """The mode to which each point is nearest, by that mode's own metric, and the point's whitened offset from it."""
-    offsets = torch.stack([mode.metric.whiten(free - mode.center) for mode in modes])
+    offsets = torch.stack([mode.metric.whiten(space.difference(free, mode.center)) for mode in modes])
     homes = offsets.square().sum(2).argmin(0)
     return homes, offsets[homes, torch.arange(len(free), device=free.device)]

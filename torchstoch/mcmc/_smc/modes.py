@@ -63,8 +63,9 @@ def _has_valley(state: State, starts: Tensor, ends: Tensor) -> Tensor:
     space = Space(state)
     fallback = take(state.position, torch.zeros(len(starts), dtype=torch.long, device=starts.device))
     heights = []
-    for look in range(_CHECKS + 2):
-        position, log_jacobian = space.constrain(starts.lerp(ends, look / (_CHECKS + 1)))
+    way = space.difference(ends, starts)
+    for point in range(_CHECKS + 2):
+        position, log_jacobian = space.constrain(starts + way * point / (_CHECKS + 1))
         heights.append(state.target(position, fallback) + log_jacobian)
     profile = torch.stack(heights)
     rims = torch.minimum(profile.cummax(0).values, profile.flip(0).cummax(0).values.flip(0))

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from ..._precision import precise
 from ..._warn import warn
+from .._core.angles import mean_resultants, turn_centers
 from .._core.batching import first_values, refuse_coupling
 from .._core.kernel import Kernel, State, refuse_chains
 from .._core.positions import Position, choose, first, flatten, take
+from .._core.tails import Tails, bounded_parts
 from .._core.target import NUMERICAL_ERRORS, LogProb, Target
 from .jumps import Mode, jump
 
@@ -36,13 +38,19 @@ class Posterior:
         self.prior = Target(log_prior, draws, constraints, "log_prior")
         self.likelihood = Target(log_likelihood, draws, constraints, "log_likelihood")
         self.likelihood.faults = self.prior.faults
+        self.tails: Tails | None = None
 
-    def first_log_likelihood(self, draws: Position) -> Tensor:
-        """The log-likelihood of the prior's `draws`, after the checks of both densities."""
+    def start(self, draws: Position, follows_tails: bool) -> tuple[Position, Tensor]:
+        """Check both densities at the prior's `draws`, and return the first particles with their log-likelihoods."""
         outside = ~self.prior.is_inside(draws)
         refuse_chains(outside, "outside their constraints, or at NaN or infinity", "prior_draws", _FOR_BAD_DRAWS)
         is_impossible = first_values(self.prior, draws) == -math.inf
         refuse_chains(is_impossible, "where log_prior is -inf, +inf or NaN", "prior_draws", _FOR_BAD_DRAWS)
+        # The tails are the prior's, whose draws have been rounded into them. The likelihood is read at the edges.
+        names = bounded_parts(self.prior, draws) if follows_tails else []
+        if heavy := Tails(self.prior, draws, names).heavy_parts(draws):
+            self.tails = Tails(self.prior, draws, set(heavy))
+            draws = self.tails.clamp(draws)
         sound = self._sound_start(draws)
         values = self.likelihood(draws, sound)
         if not (values > -math.inf).any():
@@ -50,7 +58,7 @@ class Posterior:
                 "log_likelihood is -inf or NaN at all of prior_draws; draw more of them, or from a narrower prior"
             )
         refuse_coupling(self.likelihood, choose(values > -math.inf, draws, sound))
-        return values
+        return draws, values
 
     def _sound_start(self, draws: Position) -> Position:
         """Copies of one draw at which the likelihood does not raise. A wide prior may have many at which it does."""
@@ -80,6 +88,8 @@ class Posterior:
         target.constraints = self.prior.constraints
         target.faults = self.prior.faults
         target.compiled = None
+        target.tails = self.tails
+        target.centers = turn_centers(mean_resultants(position, target.constraints))
         target.any_count = self.prior.takes_any_count(position) and (
             beta == 0 or self.likelihood.takes_any_count(position)
         )
@@ -90,6 +100,7 @@ class Mutation:
     """Moves the particles with `kernel`, and between any `modes`, until they have forgotten where the stage began.
 
     Attributes:
+        kernel: What moves them.
         state: The particles, with the kernel's tuning.
         modes: Those to jump between.
         moves: The number of moves that each stage has made.
@@ -98,7 +109,7 @@ class Mutation:
 
     def __init__(self, posterior: Posterior, kernel: Kernel, draws: Position, most_moves: int) -> None:
         self._posterior = posterior
-        self._kernel = kernel
+        self.kernel = kernel
         self._most_moves = most_moves
         state = posterior.at(0, draws)
         tuning = kernel._for_likelihood_power(0).start_tuning(state)
@@ -128,11 +139,11 @@ class Mutation:
     def advance(self, beta: float, sources: Tensor) -> Tensor:
         """Copy the particles `sources`, move them at the power `beta`, and return their log-likelihoods."""
         state = self._posterior.at(beta, take(self.state.position, sources))
-        tuning = self._kernel._take_chains(self.state.tuning, sources)
+        tuning = self.kernel._take_chains(self.state.tuning, sources)
         return self._move(beta, replace(state, tuning=tuning, warmup=_ENDLESS_WARMUP, step=self.state.step))
 
     def _move(self, beta: float, state: State) -> Tensor:
-        kernel = self._kernel._for_likelihood_power(beta)
+        kernel = self.kernel._for_likelihood_power(beta)
         state = replace(state, tuning=kernel._fit_to_population(state))
         start = _columns(state, self._watched(state, beta))
         distances: dict[int, Tensor] = {}

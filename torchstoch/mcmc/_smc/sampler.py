@@ -111,7 +111,7 @@ def smc(
             log_prior = batch(log_prior, draws, "log_prior")
             log_likelihood = batch(log_likelihood, draws, "log_likelihood")
         posterior = Posterior(log_prior, log_likelihood, draws, constraints)
-        values = posterior.first_log_likelihood(draws)
+        draws, values = posterior.start(draws, follows_tails=kernel is None or check_kernel(kernel)._moves_freely)
         warn_of_faults(posterior.prior.faults, "log_likelihood", "prior draws")
         best = take(draws, values.argmax().expand(len(values)))
         climbers = posterior.at(1, choose(values > -math.inf, draws, best))
@@ -185,7 +185,7 @@ def _warn_of_problems(mutation: Mutation, islands: Islands) -> None:
     state = mutation.state
     warn_of_faults(state.target.faults, state.target.name)
     WarmupMonitor(state).check_resolution(state)
-    for problem in bound_problems(state):
+    for problem in bound_problems(state, mutation.kernel):
         warn(problem)
     if mutation.cut_short:
         warn(
