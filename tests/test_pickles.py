@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from pickled_objects import OBJECTS
+from pickled_objects import LABELS, OBJECTS, stream
 
+from torchstoch import linear
 from torchstoch._storage.migrations.attributes import UPGRADES
 from torchstoch._storage.migrations.moved import MOVED
 
@@ -47,3 +48,10 @@ def test_other_names_are_still_missing():
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("torchstoch._backends.cpu")
     assert not hasattr(importlib.import_module("torchstoch.nn._classifier"), "GaussianUnits")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_pickled_stream_of_the_second_release_goes_on():
+    solution = pickle.loads(FIXTURES["release-2-more"]["long stream"][0])
+    resumed = linear.logistic(stream(LABELS, 6), resume=solution, progress=False)
+    assert resumed.objective == pytest.approx(solution.objective, rel=1e-4)  # The same rows have come again.

@@ -90,6 +90,15 @@ def test_one_wild_value_is_reported_and_spares_the_other_rows_and_columns(method
 
 
 @pytest.mark.filterwarnings("ignore:observed has outliers")
+def test_the_objective_is_that_of_the_users_values_though_outliers_are_clipped():
+    users, items, values = ratings()
+    values[-2:] = 9999, -500
+    solution = linear.low_rank((users, items, values), seed=0)
+    errors = (solution.predict((users, items)) - values) / values[:-2].std()
+    assert solution.objective == solution.history[-1]["objective"] == pytest.approx(np.mean(errors**2) / 2, rel=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:observed has outliers")
 def test_skewed_counts_are_fitted(method):
     users, items, scores = ratings()
     counts = np.random.default_rng(0).poisson(np.exp(scores))

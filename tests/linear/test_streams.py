@@ -1,10 +1,12 @@
 """Streams whose later rows are unlike their first."""
 
+import copy
 import itertools
 import pickle
 import warnings
 
 import numpy as np
+import pandas
 import pytest
 import scipy.sparse
 import torch
@@ -83,10 +85,30 @@ def test_where_sgd_crawls_the_sample_is_solved():
 def test_a_pickled_stream_goes_on_exactly_and_its_memory_is_bounded(form):
     table, values = late_column(0)
     batches = list(batches_of(form(table), values, 130))
-    start = pickle.loads(pickle.dumps(linear.least_squares(iter(batches[:77]), seed=0)))
+    first = linear.least_squares(iter(batches[:77]), seed=0)
     whole = linear.least_squares(iter(batches), seed=0)
+    assert torch.equal(
+        linear.least_squares(iter(batches[77:]), resume=copy.deepcopy(first)).model.weight, whole.model.weight
+    )
+    first.pickles_rows = whole.pickles_rows = True
+    start = pickle.loads(pickle.dumps(first))
     assert torch.equal(linear.least_squares(iter(batches[77:]), resume=start).model.weight, whole.model.weight)
     assert len(pickle.dumps(whole)) < table.nbytes
+
+
+@pytest.mark.parametrize("method", ["auto", "sgd", linear.SGD(0.05)], ids=["auto", "sgd", "own step"])
+@pytest.mark.parametrize("rows", [300, 501, 5000])
+def test_a_pickled_stream_holds_no_row_unless_asked_and_still_goes_on(method, rows):
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(rows + 5, 3))
+    values = table @ [1, -1, 0.5] + 0.1 * rng.normal(size=rows + 5)
+    solution = linear.least_squares(batches_of(table[:rows], values[:rows], 100), method=method, seed=0)
+    pickled = pickle.dumps(solution)
+    assert not any(value.tobytes() in pickled for value in [*table.flat, *values])
+    later = linear.least_squares(iter([(table[rows:], values[rows:])]), method=method, resume=pickle.loads(pickled))
+    np.testing.assert_allclose(later.model.weight.detach(), solution.model.weight.detach(), atol=0.02)
+    solution.pickles_rows = True
+    assert table[0].tobytes() in pickle.dumps(solution)
 
 
 def test_a_blow_up_under_the_users_own_step_is_not_hidden():
@@ -148,6 +170,25 @@ def test_a_long_sorted_stream_is_solved_if_its_sample_is_ample_and_else_reported
     assert objective_of(solution, linear.logistic, table, labels) < 1.01 * optimum(linear.logistic, table, labels)
     with pytest.warns(UserWarning, match="not in random order"):
         linear.logistic(batches_of(*partly_sorted(0.5, columns=100), 1000), seed=0)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array, pandas.DataFrame])
+def test_a_stream_that_is_sorted_by_a_column_is_reported(form):
+    """The targets have the same mean all along, and a slope that changes its sign."""
+    table = np.random.default_rng(0).normal(size=(5000, 3))
+    table = table[table[:, 1].argsort()]
+    values = table[:, 0] * np.sign(table[:, 1])
+    with pytest.warns(UserWarning, match="not in random order but sorted by column 1,"):
+        linear.least_squares(batches_of(form(table), values, 500), method="sgd", seed=0)
+
+
+@pytest.mark.filterwarnings("error:the rows of the stream")
+def test_rare_columns_and_uneven_weights_are_not_taken_for_order():
+    rng = np.random.default_rng(0)
+    table = scipy.sparse.random_array((3001, 20_000), density=5e-4, rng=rng, data_sampler=rng.standard_cauchy).tocsr()
+    values, weights = rng.normal(size=3001), rng.lognormal(0, 4, 3001)
+    parts = [slice(start, start + 250) for start in range(0, 3001, 250)]
+    linear.least_squares(((table[at], values[at], weights[at]) for at in parts), l2=0.1, method="sgd", seed=0)
 
 
 @pytest.mark.parametrize("rows", [501, 1001, 3000])

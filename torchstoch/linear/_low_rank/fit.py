@@ -100,11 +100,12 @@ def low_rank(
         state = copy.deepcopy(resume._state)
     if is_sgd:
         return replace(loop, limit=epochs or _SGD_EPOCHS).run(SgdFit(entries, state, history_of(resume)))
-    if has_outliers:  # They would pass for so much noise that every factor was dropped.
-        entries = replace(entries, values=entries.values.clamp(usual.min(), usual.max()))
+    # Outliers would pass for so much noise that every factor was dropped.
+    limits = (usual.min(), usual.max()) if has_outliers else None
     if epochs is None:
         loop = replace(loop, limit=_MOST_EPOCHS, tol=tol or _TOL)
-    return loop.run(VariationalFit(entries, state, history_of(resume), is_checked=resume is None and callback is None))
+    is_checked = resume is None and callback is None
+    return loop.run(VariationalFit(entries, limits, state, history_of(resume), is_checked))
 
 
 def _without_outliers(values: Tensor, is_sgd: bool) -> tuple[Tensor, bool]:

@@ -5,11 +5,13 @@ the entries do not support has its variance driven to 0, so too high a rank does
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from ..._kernels.linear.arguments import Posterior
 from ..._seeds import derive_seed
@@ -52,19 +54,43 @@ class VariationalState:
         return cls(sides, identity, seed, mean, spread)
 
 
-class VariationalFit(Fit):
-    """An epoch updates every row and then every column. It records the `bound` on the evidence, in nats an entry."""
+class _Outliers(NamedTuple):
+    """The entries that were clipped, each with its standardised value after that, and what it lost."""
 
-    def __init__(self, entries: Entries, state: VariationalState, history: list[Record], is_checked: bool) -> None:
+    rows: NDArray[Any]
+    columns: NDArray[Any]
+    clipped: NDArray[Any]
+    excess: NDArray[Any]
+
+
+class VariationalFit(Fit):
+    """An epoch updates every row and then every column. It records the `bound` on the evidence, in nats an entry.
+
+    The fit sees the values clipped to `limits`, if there are any. Its objective is that of the values as they are.
+    """
+
+    def __init__(
+        self,
+        entries: Entries,
+        limits: tuple[Tensor, Tensor] | None,
+        state: VariationalState,
+        history: list[Record],
+        is_checked: bool,
+    ) -> None:
         from ..._kernels.linear.posteriors import sort_into_runs
 
         self.entries = entries
         self.state = state
         self.history = history
         self.is_checked = is_checked
-        values = entries.standardised(state.mean, state.spread).values.cpu().numpy()
+        clipped = entries if limits is None else replace(entries, values=entries.values.clamp(*limits))
+        values = clipped.standardised(state.mean, state.spread).values.cpu().numpy()
         values = values.astype(state.sides[0].means.dtype, copy=False)
         rows, columns = (each.cpu().contiguous().numpy() for each in (entries.rows, entries.columns))
+        at = (clipped.values != entries.values).nonzero()[:, 0]
+        excess = (entries.values[at] - clipped.values[at]).cpu().double().numpy() / state.spread
+        places = at.cpu().numpy()
+        self.outliers = _Outliers(rows[places], columns[places], values[places], excess)
         self.counts = [each.cpu().numpy() for each in entries.counts]
         self.runs = [
             sort_into_runs(rows, columns, values, self.counts[0]),
@@ -95,7 +121,15 @@ class VariationalFit(Fit):
             state.noise = max(expected_error, _LEAST_NOISE)
         bound = -(math.log(2 * math.pi * state.noise) + expected_error / state.noise) / 2 - divergence / count
         loss = float(errors[0].sum()) / (2 * count)
-        return {"loss": loss, "objective": loss, "bound": bound}
+        return {"loss": loss, "objective": loss + self._clipped_error() / (2 * count), "bound": bound}
+
+    def _clipped_error(self) -> float:
+        """Return what clipping has taken from the sum of the squared errors."""
+        outliers = self.outliers
+        left = self.state.sides[0].means[outliers.rows]
+        right = self.state.sides[1].means[outliers.columns]
+        errors = outliers.clipped - left[:, 0] - right[:, 0] - (left[:, 1:] * right[:, 1:]).sum(1)
+        return float(outliers.excess @ (outliers.excess + 2 * errors))
 
     def has_converged(self, tol: float) -> bool:
         bounds = [record["bound"] for record in self.history[_HELD_EPOCHS:][-3:]]
@@ -120,4 +154,4 @@ class VariationalFit(Fit):
             biases.copy_(torch.from_numpy(side.means[:, 0]))
             factors.copy_(torch.from_numpy(side.means[:, 1:]))
         self.entries.restore_units(model, state.mean, state.spread)
-        return Solution(model, self.history[-1]["loss"], self.history, None, state, columns=self.entries.names)
+        return Solution(model, self.history[-1]["objective"], self.history, None, state, columns=self.entries.names)

@@ -1,7 +1,8 @@
 """What a fit returns."""
 
+import copy
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ class Solution:
         converged: Whether the fit met its tolerance. It is False after a fixed number of epochs, which tests nothing.
         gap: A bound, by duality, on how far `objective` is above the optimum, or None if there is none.
         columns: The names of the columns, if the model was fitted to a frame.
+        pickles_rows: The solution of a stream holds some of its rows, which a pickle leaves out. Set this to True to
+            keep them in, so that a fit which resumes from the pickle ends exactly as an unbroken one would.
     """
 
     model: Any
@@ -43,6 +46,20 @@ class Solution:
     converged: bool = False
     gap: float | None = None
     columns: list[Hashable] | None = field(default=None, repr=False)
+    pickles_rows: bool = field(default=False, repr=False)
+    _state_without_rows: Any = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.pickles_rows or self._state_without_rows is None:
+            return vars(self)
+        return vars(self) | {"_state": self._state_without_rows, "_state_without_rows": None}
+
+    # Copies keep the rows, so they must not go by way of `__getstate__`.
+    def __copy__(self) -> "Solution":
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Solution":
+        return replace(self, **{each.name: copy.deepcopy(getattr(self, each.name), memo) for each in fields(self)})
 
     @torch.no_grad()
     def predict(self, X: Any) -> Any:
@@ -77,7 +94,7 @@ class Solution:
 
     def save(self, path: PathLike) -> None:
         """Write it to `path`, atomically, as tensors and plain values. The state of its solver is left out."""
-        write_solution(path, vars(self))
+        write_solution(path, vars(self) | {"_state": self._state_without_rows or self._state})
 
     @classmethod
     def load(cls, path: PathLike, *, device: torch.device | str = "cpu") -> "Solution":

@@ -24,7 +24,7 @@ from .._solutions.solution import Record, Solution
 from .._solvers.methods import SGD
 from .._solvers.newton import Newton
 from .._solvers.stochastic import SgdSolver
-from .drift import Drift
+from .drift import Drift, sorted_by, target_moments
 from .sample import StreamSample, size_of
 
 _LEAST_CHUNK_ROWS = 500
@@ -46,6 +46,7 @@ class StreamBuffer:
         mass: The total weight of those chunks, which have so many `rows`.
         steepest: The largest weighted squared length of a row in the first chunk.
         drift: Of the targets of those chunks.
+        column_drift: Of their columns.
     """
 
     is_from_start: bool
@@ -57,6 +58,7 @@ class StreamBuffer:
     rows: int = 0
     steepest: float = 0.0
     drift: Drift | None = None
+    column_drift: Drift | None = None
 
     def add(self, batch: Problem) -> None:
         self.waiting.append(Problem.joined([batch]))  # A copy, for the stream may use its memory again.
@@ -80,8 +82,11 @@ class StreamBuffer:
         self.waiting_size = 0
         self.mass += chunk.mean_weight() * chunk.design.rows
         self.rows += chunk.design.rows
-        self.sample.add(chunk, coefficients, seed)
-        self.drift = Drift.after(self.drift, chunk)
+        moments = Moments.of(chunk)
+        self.sample.add(chunk, moments, coefficients, seed)
+        unweighted = Moments.of(chunk, torch.ones_like(chunk.row_weights)) if len(chunk.sample_weight) else moments
+        self.drift = Drift.after(self.drift, target_moments(chunk))
+        self.column_drift = Drift.after(self.column_drift, unweighted)
         return chunk, batches
 
 
@@ -176,7 +181,17 @@ class StreamFit(Fit):
     def _measured(self, sample: Problem, coefficients: Tensor) -> Solution:
         if self.state.stream.is_from_start:
             self.state.first_loss = sample.first_objective()
-        return make_solution(sample, coefficients, self.history, self.state)
+        solution = make_solution(sample, coefficients, self.history, self.state)
+        return replace(solution, _state_without_rows=self._state_without_rows())
+
+    def _state_without_rows(self) -> FitState:
+        """The rows that wait for a full chunk go too, so this is the state that has taken them.
+
+        A solver that scales its columns holds the moments of the last chunk, which may be one row. Without it, a later
+        fit starts from the model, which counts for as many rows as it has seen.
+        """
+        latest = self.ended or self.state
+        return replace(latest, stream=None, solver=latest.solver if isinstance(latest.solver, SgdSolver) else None)
 
     def solution(self) -> Solution:
         return self._measured(self._sample(), self._coefficients())
@@ -193,10 +208,11 @@ class StreamFit(Fit):
             if is_whole:
                 solution = replace(solution, converged=newton.converged, gap=newton.gap(solution.objective))
         is_ample = is_whole or sample.design.rows >= _AMPLE_ROWS_A_COLUMN * (sample.design.columns + 1)
-        if held.drift is not None and held.drift.is_large and not (is_solved and is_ample):
+        key = sorted_by(held.drift, held.column_drift, sample.design.names)
+        if key is not None and not (is_solved and is_ample):
             warn(
-                "the targets of the stream X are not in random order, so the model may be far from the optimum; "
-                "shuffle the rows of the stream, which must not be sorted by their targets, even in part"
+                f"the rows of the stream X are not in random order but sorted by {key}, at least in part, so the "
+                "model favours the last rows and may be far from the optimum; shuffle the rows of the stream"
             )
         else:
             warn_if_worse(solution, self.state)

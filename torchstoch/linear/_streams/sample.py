@@ -60,9 +60,12 @@ class StreamSample:
     def is_whole(self) -> bool:
         return self.threshold == math.inf
 
-    def add(self, chunk: Problem, coefficients: Tensor, seed: int) -> None:
-        """Offer it the rows of `chunk`, with their weights as given. `coefficients` are the model so far."""
-        importance = self._leverage(chunk) * (chunk.row_weights + _gradient_norms(chunk, coefficients))
+    def add(self, chunk: Problem, moments: Moments, coefficients: Tensor, seed: int) -> None:
+        """Offer it the rows of `chunk`, with their weights as given, and their `moments`.
+
+        `coefficients` are the model so far.
+        """
+        importance = self._leverage(chunk, moments) * (chunk.row_weights + _gradient_norms(chunk, coefficients))
         draws = torch.from_numpy(1 - np.random.default_rng(seed).random(len(importance))).to(importance.device)
         self.parts += self._kept([_Part(chunk, importance, draws / importance)])
         size = sum(size_of(part.problem) for part in self.parts)
@@ -80,9 +83,8 @@ class StreamSample:
             sample = replace(sample, sample_weight=(sample.row_weights / chances).nan_to_num(0))
         return sample.normalised(sample.mean_weight() or 1.0)
 
-    def _leverage(self, chunk: Problem) -> Tensor:
+    def _leverage(self, chunk: Problem, moments: Moments) -> Tensor:
         """Return 1 plus each row's squared length in standard units, as a multiple of the mean."""
-        moments = Moments.of(chunk)
         self.moments = moments if self.moments is None else self.moments.merged(moments)
         scaling = Scaling.of(chunk, self.moments, rarity=0)
         lengths = replace(chunk, design=ScaledDesign(chunk.design, scaling)).squared_lengths
