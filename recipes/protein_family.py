@@ -136,7 +136,7 @@ def main() -> None:
         raise ValueError(f"--contacts has shape {tuple(contacts.shape)}, but the alignment has {sites} sites")
 
     cli.prepare_gpu(arguments.device)
-    weights = alignments.sequence_weights(family.codes)
+    weights = alignments.sequence_weights(family.codes, mask=family.known)
     rbm = tables.build_model(family.schema, arguments.hidden).to(arguments.device)
     fit(rbm, family.codes, mask=family.known, sample_weight=weights, epochs=arguments.epochs, seed=arguments.seed)
     torchstoch.save(rbm, out / "model.pt")

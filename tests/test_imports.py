@@ -19,7 +19,7 @@ LEVELS = [
     {"_data", "_modes"},
     {"optim", "mcmc"},
     {"nn", "linear"},
-    {"serialization", "evaluation", "likelihood"},
+    {"serialization", "evaluation", "likelihood", "_tabular"},
     {"training", "datasets", "plots", "tables", "alignments", "analysis"},
     {"sklearn", "lightning", "transformers", "_gpu_check"},
     {"cli"},

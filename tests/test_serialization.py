@@ -28,7 +28,7 @@ def test_a_round_trip_is_exact(tmp_path, make, dtype):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert all(parameter.requires_grad for parameter in loaded.parameters())
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert torch.load(path, weights_only=True)["version"] == 2
+    assert torch.load(path, weights_only=True)["version"] == 3
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, monkeypatch):
@@ -61,7 +61,7 @@ def edit(**changes):
         (lambda path: path.write_bytes(pickle.dumps([1])), "not a torchstoch file"),
         (flip_a_bit, "fails its checksum"),
         (lambda path: torch.save(RBM(2, 2).state_dict(), path), "use model.load_state_dict"),
-        (edit(version=3), "format version 3.*upgrade"),
+        (edit(version=4), "format version 4.*upgrade"),
         (edit(sizes=[10**6, 10**6]), "do not fit"),
         (edit(kind="VAE"), "do not fit"),
         (edit(parameters={}), "do not fit"),

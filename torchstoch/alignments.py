@@ -1,6 +1,5 @@
 """Alignments of proteins or RNA: their files and their weights. docs/your-own-data.md has the rules."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,11 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ._checks import check_number
-from ._data.columns.schema import Column, Schema
-from ._data.reading.alignments import FASTA_SUFFIXES, STOCKHOLM_SUFFIXES, read_sequences
-from ._data.reading.tables import bare_suffix
-from ._data.rows import as_tensor
-from ._progress import Bar
+from ._data.columns.column import Column
+from ._data.columns.schema import Schema
+from ._data.near_copies import neighbours
+from ._data.reading.alignments import FASTA_SUFFIXES, STOCKHOLM_SUFFIXES, AlignmentFile
+from ._data.reading.text import bare_suffix
+from ._data.rows import as_mask, as_tensor
 from ._storage.files import PathLike, atomic_write
 
 __all__ = ["PROTEIN", "RNA", "Alignment", "is_alignment", "read", "schema_of", "sequence_weights", "write"]
@@ -29,7 +29,6 @@ _UNKNOWN_BASES = "NXRYSWKMBDHV"
 _UNKNOWN = 254
 _INVALID = 255
 _MOST_SITES = 2**16 - 1
-_PIECE_COMPARISONS = 2**31
 
 
 @dataclass(frozen=True)
@@ -60,14 +59,18 @@ def schema_of(sites: int, alphabet: str = PROTEIN) -> Schema:
 
 
 def read(path: PathLike, schema: Schema | None = None) -> Alignment:
-    """Read a FASTA, A2M or Stockholm file, plain or gzipped, of up to 10⁸ letters. It needs the extra `bio`.
+    """Read a FASTA, A2M, A3M or Stockholm file, plain or gzipped, of up to 10⁸ letters.
 
     Args:
         path: The file. Stockholm needs the suffix .sto or .stk.
         schema: That of a model which is to take these sequences. Without it, the alphabet is told from the letters.
     """
-    path = Path(path)
-    names, sequences = read_sequences(path)
+    return _encode(AlignmentFile.read(Path(path)), Path(path), schema)
+
+
+def _encode(file: AlignmentFile, path: Path, schema: Schema | None) -> Alignment:
+    names = [sequence.name for sequence in file.sequences]
+    sequences = file.aligned()
     text = "".join(sequences).replace("?", "X").encode("ascii", "replace")
     letters = np.frombuffer(text, np.uint8).reshape(len(names), -1)
     found = _alphabet_of(letters)
@@ -99,7 +102,11 @@ def _alphabet_of(letters: NDArray[np.uint8]) -> str:
     def count(some: str) -> int:
         return int(counts[list(some.encode())].sum())
 
-    if count("ACGTU") < 0.9 * (letters.size - count("-NX")):
+    bases = count("ACGTU")
+    total = letters.size - count("-NX")
+    # Ambiguous bases are also residues, but a third of a protein is E, F, I, L, P and Q, which are not.
+    is_ambiguous = 2 * bases > total and bases + count("RYSWKMBDHV") >= 0.99 * total
+    if bases < 0.9 * total and not is_ambiguous:
         return PROTEIN
     return _DNA if count("T") > count("U") else RNA
 
@@ -122,33 +129,31 @@ def write(path: PathLike, codes: Any, schema: Schema, names: Sequence[str] | Non
             file.write(f">{' '.join(name.splitlines())}\n{sequence}\n".encode())
 
 
-def sequence_weights(codes: Any, identity: float = 0.9, *, progress: bool = True) -> Tensor:
+def sequence_weights(codes: Any, identity: float = 0.9, *, mask: Any = None, progress: bool = True) -> Tensor:
     """Return for each sequence 1 / the number that are like it, itself included, for `fit(sample_weight=)`.
 
     Args:
         codes: Whole numbers, of shape (sequences, sites). The time grows with the square of the sequences.
         identity: The least fraction of the sites at which two that are alike agree.
+        mask: False where a letter is unknown, as `Alignment.known` is. Two sequences are compared where both are known.
         progress: Show a bar for work that takes over a second.
 
     Example:
         >>> sequence_weights([[1, 2, 3], [1, 2, 0], [4, 4, 4]], identity=0.6).tolist()
         [0.5, 0.5, 1.0]
     """
-    from ._kernels.sequences.identity import count_neighbours
+    letters = _comparable_letters(codes, mask, identity)
+    return torch.from_numpy(1 / neighbours(letters, identity, progress, with_groups=False).counts)
 
+
+def _comparable_letters(codes: Any, mask: Any, identity: float) -> NDArray[np.int16]:
     if check_number("identity", identity, above=0) > 1:
         raise ValueError(f"identity must be a fraction of at most 1, got {identity}")
     given = as_tensor(codes, "codes").detach().cpu()
-    letters = given.to(torch.int16).contiguous()
+    known = None if mask is None else as_mask(mask, given.shape).cpu()
+    given = given if known is None else given.where(known, 0)
+    letters = given.to(torch.int16)
     if letters.ndim != 2 or not 0 < letters.shape[1] <= _MOST_SITES or not (letters == given).all():
         raise ValueError(f"codes must be small whole numbers, in rows of up to {_MOST_SITES:,} sites")
-    least_matches = math.ceil(identity * letters.shape[1] - 1e-9)
-    by_site = letters.T.contiguous().numpy()
-    counts = np.zeros(len(letters), np.int64)
-    size = max(16, _PIECE_COMPARISONS // max(letters.numel(), 1))
-    with Bar(desc="sequence weights", total=len(letters), delay=1, leave=False, disable=not progress) as bar:
-        for start in range(0, len(letters), size):
-            piece = slice(start, start + size)
-            count_neighbours(letters[piece].numpy(), by_site, least_matches, counts[piece])
-            bar.update(len(counts[piece]))
-    return torch.from_numpy(1 / counts)
+    letters = letters - letters.min().clamp(max=0) if len(letters) else letters
+    return (letters if known is None else letters.where(known, -1)).contiguous().numpy()

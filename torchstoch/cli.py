@@ -14,6 +14,8 @@ import torch
 
 from . import _gpu_check
 from ._console import write_utf8
+from ._data.columns.numbers import MARKS
+from ._data.columns.times import ORDERS
 from ._kernels.belief_nets import verdicts
 from ._processes import is_shared
 from ._progress import Bar
@@ -157,10 +159,13 @@ def add_file_flags(parser: argparse.ArgumentParser) -> None:
         return "\t" if text in ("tab", "\\t") else text
 
     add = parser.add_argument
-    add("file", type=Path, help="a table (.csv, .tsv, .npy) or an alignment (.fasta, .a2m, .sto)")
-    add("--separator", type=separator, help="between a table's cells; if not given, a comma, or a tab in .tsv")
+    add("file", type=Path, help="a table (.csv, .tsv, .xlsx, .parquet, .npy) or an alignment (.fasta, .a3m, .sto)")
+    add("--separator", type=separator, help="between a table's cells; if not given, the one that parts the lines alike")
     add("--encoding", help="of a table's text, such as cp1252; if not given, UTF-8")
     add("--header", action=argparse.BooleanOptionalAction, help="whether a table's first row names its columns")
+    add("--decimal", choices=MARKS, metavar="MARK", help=". or , for columns in which it could also part thousands")
+    add("--dates", choices=ORDERS, help="the order of day, month and year, for columns that leave it open")
+    add("--missing", nargs="+", action="extend", default=[], metavar="WORD", help="cells that stand for gaps, as -999")
 
 
 def add_resume_flags(parser: argparse.ArgumentParser, resume: bool = True) -> None:
@@ -188,8 +193,11 @@ def check_earlier_run(arguments: argparse.Namespace, checkpoints: Sequence[str])
 
 
 def forget_earlier_run(arguments: argparse.Namespace, checkpoints: Sequence[str]) -> None:
-    """With `--overwrite`, delete these checkpoints. Call it once the input has been checked."""
-    for name in checkpoints if arguments.overwrite and is_leader() else []:
+    """With `--overwrite`, delete the metrics, the model and these checkpoints. Call it once the input has been checked.
+
+    They go in that order, so that a kill leaves no metrics without their model and no model without its checkpoint.
+    """
+    for name in (folders.METRICS, "model.pt", *checkpoints) if arguments.overwrite and is_leader() else []:
         (arguments.out / name).unlink(missing_ok=True)
 
 
@@ -204,9 +212,10 @@ def progress(items: Iterable[Any], label: str) -> Iterable[Any]:
 
 
 def write_metrics(folder: PathLike, metrics: Mapping[str, Any]) -> None:
-    """Write `folder/metrics.json`, atomically."""
+    """Write `folder/metrics.json`, atomically. JSON has no NaN or infinity, so those become null."""
+    plain = json.loads(json.dumps(metrics), parse_constant=lambda _: None)
     with atomic_write(Path(folder, folders.METRICS)) as file:
-        file.write(json.dumps(metrics, indent=2).encode() + b"\n")
+        file.write(json.dumps(plain, indent=2).encode() + b"\n")
 
 
 def write_weights(path: PathLike, module: torch.nn.Module) -> None:

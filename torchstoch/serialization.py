@@ -9,11 +9,12 @@ from ._modes.mixture import Mixture
 from ._storage.archives import Format
 from ._storage.files import PathLike
 from ._storage.migrations.model_format_1 import migrate_from_format_1
+from ._storage.migrations.model_format_2 import migrate_from_format_2
 from .nn._belief_net import BeliefNet, check_model
 
 __all__ = ["load", "save"]
 
-_FORMAT = Format("torchstoch", "torchstoch.save", (migrate_from_format_1,))
+_FORMAT = Format("torchstoch", "torchstoch.save", (migrate_from_format_1, migrate_from_format_2))
 
 
 def save(model: BeliefNet, path: PathLike) -> None:
@@ -46,6 +47,7 @@ def _build(contents: dict[str, Any]) -> BeliefNet:
     model.load_state_dict(contents["parameters"], assign=True)
     if contents.get("schema") is not None:
         model.schema = Schema._from_plain(contents["schema"])
+    model._kept_log_partition = contents["log_partition"]
     nets = _nets_in(model)
     for name, stages in contents["trained"].items():
         nets[name]._record = frozenset(stages)
@@ -69,6 +71,7 @@ def write_file(path: PathLike, model: BeliefNet, training: dict[str, Any] | None
         "trained": {name: sorted(net._record) for name, net in _nets_in(model).items() if net._record is not None},
         "schema": None if model.schema is None else model.schema._as_plain(),
         "summaries": {name: net._summary._asdict() for name, net in _nets_in(model).items() if net._summary},
+        "log_partition": model._kept_log_partition,
         "training": training,
     }
     try:

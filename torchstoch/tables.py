@@ -4,73 +4,88 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from ._checks import check_count
+from ._data.columns.cells import Options
+from ._data.columns.column import Column
+from ._data.columns.filling import with_cells
 from ._data.columns.inference import infer_schema as _infer_schema
-from ._data.columns.schema import Column, Schema
-from ._data.reading.tables import bare_suffix, read_delimited, read_npy, write_csv
-from ._seeds import derive_seed, resolve_seed
+from ._data.columns.schema import Schema
+from ._data.reading.tables import TableFile, write_frame
+from ._seeds import resolve_seed
 from ._storage.files import PathLike
+from ._tabular.gaps import GapFiller
+from ._tabular.samples import sample_frame
 from .nn import DBN, RBM
 from .nn._belief_net import check_model
 
-__all__ = ["Column", "Schema", "build_model", "impute", "infer_schema", "read", "schema_of", "write"]
-
-_PIECE_CELLS = 10**6
-_CHAINS_FOR_A_MEAN = 32  # The noise of so many draws adds 3% to the squared error of a filled value.
+__all__ = ["Column", "Schema", "build_model", "impute", "infer_schema", "read", "sample", "schema_of", "write"]
 
 
 def read(
-    path: PathLike, *, separator: str | None = None, encoding: str | None = None, header: bool | None = None
+    path: PathLike,
+    *,
+    separator: str | None = None,
+    encoding: str | None = None,
+    header: bool | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
+    missing: Iterable[str] = (),
 ) -> Any:
-    """Return a CSV, TSV or .npy file of up to 10⁸ cells as a pandas frame. Text files may be gzipped.
+    """Return a CSV, TSV, .xlsx, .parquet or .npy file of up to 10⁸ cells as a pandas frame. Text may be gzipped.
 
-    The cells of a text file stay text, and the frame's index holds their line numbers.
+    The cells of a text file stay text, and the frame's index holds their line numbers. A `Schema` reads them as numbers
+    and dates, and the last three options travel to it in the frame's `attrs`.
 
     Args:
         path: The file.
-        separator: Between cells; by default a tab in .tsv and .tab files, and otherwise a comma.
+        separator: Between cells; by default the comma, semicolon, tab or bar that parts the lines alike.
         encoding: Of the text; by default UTF-8.
         header: Whether the first row names the columns. By default it does, and is refused if it looks like data.
+        decimal: "." or ",", for columns in which the mark could also part thousands.
+        dates: "dmy", "mdy" or "ymd", for columns of dates that could be read in several orders.
+        missing: More words that stand for an empty cell, such as "-999".
     """
-    path = Path(path)
-    if bare_suffix(path) in (".xls", ".xlsx", ".ods", ".parquet", ".npz"):
-        raise ValueError(f"{path} is not CSV, TSV or .npy; save it as CSV, or read it into a frame yourself")
-    if bare_suffix(path) == ".npy":
-        return read_npy(path)
-    return read_delimited(path, separator, encoding or "utf-8-sig", header)
+    words = (missing,) if isinstance(missing, str) else tuple(map(str, missing))
+    return TableFile.read(Path(path), Options(separator, decimal, dates, words), encoding, header).frame
 
 
 def write(frame: Any, path: PathLike) -> None:
-    """Write a pandas `frame` to `path` as CSV in UTF-8, atomically, without its index.
+    """Write a pandas `frame` to `path`, atomically and without its index, as CSV in UTF-8 or as the suffix says.
 
-    Text that a spreadsheet would run as a formula gets an apostrophe in front, which a `Schema` reads past.
+    The suffix may be .tsv, .xlsx or .parquet, and text may end in .gz. Text that a spreadsheet would run as a formula
+    gets an apostrophe in front, which a `Schema` reads past.
     """
-    write_csv(frame, Path(path))
+    write_frame(frame, Path(path))
 
 
 def infer_schema(
-    frame: Any, *, kinds: Mapping[Any, str] | None = None, drop: Iterable[Any] = (), name: str = "data"
+    frame: Any,
+    *,
+    kinds: Mapping[Any, str] | None = None,
+    drop: Iterable[Any] = (),
+    keep_rare: bool = False,
+    name: str = "data",
 ) -> Schema:
-    """Tell the kind of each column from its cells. Printing the result shows how each was read.
+    """Tell the kind of each column from its cells, and find the rules between columns. Print the result to check it.
 
-    A column with two values is binary. Other text is categorical, and so are numbers with up to 20 values that
-    repeat. Other numbers are real, on a log scale if their tail is long, and so are dates. A column that looks like
-    ids is refused.
+    A column with two values is binary, and other text is categorical. Other numbers and dates are ordered: they are cut
+    into bins, with one for each value that many rows share. A column that looks like ids is refused. The result holds
+    no value or label that fewer than five rows share, so infer it from the training rows alone.
 
     Args:
         frame: A pandas frame, whose empty cells are gaps.
-        kinds: "binary", "categorical" or "real", by name, for the columns that should not be guessed.
+        kinds: "binary", "categorical", "real" or "gaussian", by name, for the columns that should not be guessed.
         drop: The names of columns to leave out.
+        keep_rare: Keep the labels of fewer than five rows, and do not pool them as "(other)".
         name: What messages call the table.
 
     Example:
         >>> import pandas
-        >>> print(infer_schema(pandas.DataFrame({"pet": ["cat", "dog", "eel"], "kg": [4.1, 30.2, 0.9]})))
-        'pet': 3 categories: 'cat', 'dog', 'eel'
-        'kg': real
+        >>> print(infer_schema(pandas.DataFrame({"pet": ["cat", "dog"] * 10 + ["eel"], "stars": [1, 2, 5] * 7})))
+        'pet': 3 categories: 'cat', 'dog', '(other)'
+        'stars': 3 ordered values: 1, 2, 5
     """
-    return _infer_schema(frame, kinds or {}, drop, name)
+    return _infer_schema(frame, kinds or {}, drop, name, keep_rare)
 
 
 def schema_of(model: Any) -> Schema:
@@ -95,8 +110,38 @@ def build_model(columns: Any, hidden: int | Sequence[int] = 100) -> RBM | DBN:
     return model
 
 
-def impute(model: RBM | DBN, frame: Any, *, draw: bool = False, seed: int | None = None, name: str = "data") -> Any:
+def sample(
+    model: RBM | DBN,
+    count: int,
+    *,
+    given: Mapping[Any, Any] | None = None,
+    seed: int | None = None,
+    progress: bool = True,
+) -> Any:
+    """Return `count` new rows as a pandas frame, in the table's own labels and keeping its rules.
+
+    Args:
+        model: A fitted model.
+        count: The number of rows.
+        given: Cells that all the rows have, by the names of their columns. The others are drawn given those.
+        seed: For a repeatable result; by default one is drawn from PyTorch's global generator.
+        progress: Show a bar for work that takes over a second.
+    """
+    return sample_frame(model, schema_of(model), check_count("count", count), given or {}, resolve_seed(seed), progress)
+
+
+def impute(
+    model: RBM | DBN,
+    frame: Any,
+    *,
+    draw: bool = False,
+    seed: int | None = None,
+    name: str = "data",
+    progress: bool = True,
+) -> Any:
     """Return a copy of a pandas `frame` with its gaps filled in its own labels. All other cells stay as they are.
+
+    A cell stays empty if the model's table was always empty there, given the rest of its row.
 
     Args:
         model: A fitted model. Its columns are matched to the frame's by name, and any others are left alone.
@@ -104,38 +149,7 @@ def impute(model: RBM | DBN, frame: Any, *, draw: bool = False, seed: int | None
         draw: Give each gap a random draw, and not its likeliest category or its expected value.
         seed: For a repeatable result; by default one is drawn from PyTorch's global generator.
         name: What messages call the table.
+        progress: Show a bar for work that takes over a second.
     """
-    schema = schema_of(model)
-    values, known = schema.encode(frame, name)
-    frame = frame.copy()
-    if known is None:
-        return frame
-    seed = resolve_seed(seed)
-    values = values.nan_to_num()
-    # On a curved scale, the mean of the model's numbers is not that of the values: for money it is far too low.
-    curved = {place: each.scale for place, each in enumerate(schema.columns) if each.scale and not each.scale.is_linear}
-    options: dict[str, Any] = {"chains": _CHAINS_FOR_A_MEAN} if curved and not draw else {}
-    incomplete = (~known).any(1).nonzero()[:, 0]
-    for number, rows in enumerate(incomplete.split(max(1, _PIECE_CELLS // values.shape[1]))):
-        result = model.impute(values[rows], known[rows], seed=derive_seed(seed, number), **options)
-        values[rows] = (result.draws[0] if draw else result.mean).to(values)
-        for place, scale in () if draw else curved.items():
-            means = schema.columns[place]._values(result.draws[..., place].cpu().double().numpy()).mean(0)
-            values[rows, place] = torch.from_numpy(scale.forward(means))
-    filled = schema.decode(values)
-    for place, position in enumerate(schema.positions_in(frame, name)):
-        if not known[:, place].all():
-            frame.isetitem(position, _merged(frame.iloc[:, position], filled.iloc[:, place], known[:, place].numpy()))
-    return frame
-
-
-def _merged(cells: Any, filled: Any, is_known: Any) -> Any:
-    """Return the series `cells` with `filled` in its gaps, in the same dtype where that can hold them."""
-    if filled.dtype.kind == "M" and cells.dtype.kind != "M":
-        filled = filled.astype(str)
-    merged = cells.astype(object).where(is_known, filled.to_numpy(object))
-    have_zones = all(getattr(each.dtype, "tz", None) is not None for each in (cells, filled))
-    has_categories = cells.dtype.name == "category" and merged.isin(cells.dtype.categories).all()
-    if have_zones or has_categories or cells.dtype.name in ("str", "string"):
-        return merged.astype(cells.dtype)
-    return merged if cells.dtype.kind == "O" else merged.infer_objects()
+    filler = GapFiller(model, schema_of(model), draw, resolve_seed(seed), progress)
+    return with_cells(frame, filler.new_cells(frame, name))

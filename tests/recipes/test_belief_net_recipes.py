@@ -48,3 +48,9 @@ def test_the_clusters_recipe_reads_a_file(run_recipe, tmp_path):
     np.save(tmp_path / "rows.npy", np.repeat(np.eye(3, dtype=np.uint8), [50, 30, 20], 0).repeat(10, 1))
     flags = "--data", str(tmp_path / "rows.npy"), "--hidden", "4", "--epochs", "50", "--samples", "200"
     assert run_recipe("clusters", *flags, pictures=["clusters"])["sample()"]["covariance_correlation"] > 0.9
+
+
+@pytest.mark.slow
+def test_the_contacts_of_a_generated_family_are_found(run_recipe):
+    flags = "--sites", "20", "--sequences", "2000", "--hidden", "30", "--epochs", "100"
+    assert run_recipe("protein-family", *flags, pictures=["contacts", "logos", "samples"])["contact_precision"] >= 0.8

@@ -13,6 +13,7 @@ from ..nn import DBN, RBM, SigmoidBeliefNet
 from ..nn._belief_net import BeliefNet, check_model
 from ._directed import directed_log_likelihood, directed_log_partition
 from ._estimate import Estimate
+from ._kept import keep_log_partition
 from ._likelihood import stack_log_likelihood
 from ._partition import stack_log_partition
 from ._request import Request
@@ -38,6 +39,7 @@ def log_partition(
     chains: int | None = None,
     steps: int | None = None,
     seed: int | None = None,
+    keep: bool = False,
     progress: bool = True,
     backend: str = "auto",
 ) -> Estimate:
@@ -59,6 +61,8 @@ def log_partition(
         chains: The number of annealing runs; by default 256.
         steps: The temperatures in each run, with one Gibbs sweep at each; by default 10,000.
         seed: For a repeatable estimate; by default one is drawn from PyTorch's global generator.
+        keep: Leave the estimate in the model, and so in its file. Until the weights change, `log_likelihood` then takes
+            it from there, unless it is given `method`, `chains` or `steps`.
         progress: Show a bar for work that takes over a second.
         backend: As for `RBM.gibbs`.
 
@@ -72,7 +76,10 @@ def log_partition(
     request = _request(model, backend, seed, method=method, chains=chains, steps=steps, progress=progress)
     rows = None if data is None else model._rows(data)
     with torch.no_grad(), torch.autocast(request.backend.device.type, enabled=False):
-        return _ESTIMATORS[model._estimator].log_partition(model, rows, request)
+        estimate = _ESTIMATORS[model._estimator].log_partition(model, rows, request)
+    if keep:
+        keep_log_partition(model, estimate)
+    return estimate
 
 
 @memory_advice("chains")
@@ -104,7 +111,7 @@ def log_likelihood(
     Args:
         model: An RBM, a DBN or a SigmoidBeliefNet.
         data: In any form that `fit` takes. Binary units need zeros and ones; use `datasets.binarize` on grey values.
-            For Gaussian units the result is a log-density, in the data's own units.
+            For Gaussian units, and for a frame's real columns, the result is a log-density in the data's own units.
         mask: True where a value is known. The likelihood is then that of the known values, by AIS over each row's gaps.
         method: How to find log Z. See `log_partition`.
         chains: As for `log_partition`.
@@ -130,7 +137,7 @@ def log_likelihood(
     if model.schema is None:
         return estimate
     assert estimate.per_example is not None
-    slopes = model.schema._log_slopes(rows)
+    slopes = model.schema._log_densities(data, rows)
     return replace(
         estimate,
         value=estimate.value + float(slopes.mean()),

@@ -62,4 +62,4 @@ def independent_log_likelihood(
         activities, known = piece(rows, picks)
         terms = units.log_prob(fields.expand_as(activities), activities)
         scores.append((terms if known is None else terms.where(known, 0)).sum(1))
-    return torch.cat(scores) + (0 if model.schema is None else model.schema._log_slopes(rows))
+    return torch.cat(scores) + (0 if model.schema is None else model.schema._log_densities(data, rows))

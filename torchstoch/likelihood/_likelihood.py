@@ -14,6 +14,7 @@ from .._seeds import derive_seed
 from ..nn import DBN, RBM
 from . import _gaps
 from ._estimate import Estimate, log_mean_exp
+from ._kept import kept_log_partition
 from ._partition import forward_estimate, stack_log_partition
 from ._request import Request
 
@@ -22,7 +23,7 @@ _CUDA_CHUNK_ENTRIES = 2**26  # With smaller ones, a GPU would wait for the host.
 
 
 def stack_log_likelihood(model: RBM | DBN, rows: Rows, request: Request) -> Estimate:
-    log_z = stack_log_partition(model, rows, request, are_typical=False)
+    log_z = kept_log_partition(model, request) or stack_log_partition(model, rows, request, are_typical=False)
     tight, loose, variance = _unnormalised_log_probs(model, rows, request)
     return Estimate(
         value=float(tight.mean()) - log_z.value,

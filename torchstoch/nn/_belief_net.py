@@ -61,6 +61,7 @@ class BeliefNet(nn.Module, ABC):
     schema: Schema | None = None
     classes = 0  # The labels that the top of the model has units for.
     _record: frozenset[str] | None = None  # The stages that have been trained, or None if the weights came without.
+    _kept_log_partition: dict[str, Any] | None = None  # An estimate, and a checksum of the weights that it is for.
     _summary: Mixture | None = None  # For an RBM that has been trained, where its data lay. It stays on the CPU.
 
     def __init_subclass__(cls) -> None:

@@ -1,158 +1,166 @@
-"""Telling the kind of each column of a frame from its cells."""
+"""Telling the kind of each column of a frame from its cells, and fitting its labels or bins to the training rows."""
 
 import re
-import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..._checks import check_choice
-from ..._warn import warn
 from ..frames import is_frame, listed
-from .cells import GAP_WORDS, Cells, Label
-from .scales import choose_scale
-from .schema import DAY, Column, Schema
+from . import suspicions
+from .binning import FEW_VALUES, LEAST_ROWS, fit_bins
+from .cells import GAPS_IN_TEXT, Cells, Label, Table
+from .column import OTHER, Column
+from .numbers import PLAIN
+from .rules import find_rules, has_dependent_gaps
+from .schema import Schema
+from .times import DAY, MONTH_FORMATS, to_units
 
-KINDS = {"binary": "binary", "categorical": "categorical", "real": "gaussian", "gaussian": "gaussian"}
-_MOST_NUMERIC_CATEGORIES = 20
+KINDS = ("binary", "categorical", "real", "ordered", "gaussian")
 _MOST_INFERRED_CATEGORIES = 1000
 _MOST_UNITS = 1_000_000
 _MOST_DECIMALS = 6
-_TOTAL_WORDS = {"total", "totals", "grand total", "sum"}
-_WITH_SEPARATORS = re.compile(r"[+-]?[\d.\s']+,[\d,.]+|[+-]?\d{1,3}([\s']\d{3})+(\.\d+)?")
-_OTHER_DATE = re.compile(r"(\d\d?[-/. ](\d\d?|[A-Za-z]{3})[-/. ]\d\d(\d\d)?|\d{4}/\d\d?/\d\d?)( .*)?")
-_GAP_CODE = re.compile(r"-1|-9+|99+")
-_GAP_CODE_DISTANCE = 3  # From the nearest other value, in the sds of the others.
-_ID_NAME = re.compile(r"(^|[\W_])(id|ID|Id|index)$|[a-z](Id|ID)$|^Unnamed")
+_LARGEST_GAUSSIAN = 1e38  # Such units hold their values in float32.
+_STEPS_OF_SECONDS = (DAY, 3600.0, 1800.0, 900.0, 300.0, 60.0, 1.0)
+_ID_NAME = re.compile(r"(^|[\W_])(id|ID|Id)$|[a-z](Id|ID)$|^Unnamed|^[Ii]ndex$")
+_LIKE_A_NUMBER = re.compile(r"\W{0,3}\d")
+_ABBREVIATION = re.compile(r"[A-Z]{2,5}")
 
 
-def infer_schema(frame: Any, kinds: Mapping[Any, str], drop: Iterable[Any], name: str) -> Schema:
+def infer_schema(
+    frame: Any, kinds: Mapping[Any, str], drop: Iterable[Any], name: str, keep_rare: bool, rows: Any = None
+) -> Schema:
+    """How cells are spelled is told from the whole frame, and all that a model keeps from the training `rows` alone."""
+    positions, kinds = chosen_columns(frame, kinds, drop, name)
+    table = Table(frame, name)
+    rows = np.arange(len(frame)) if rows is None else np.asarray(rows)
+    headers = frame.columns.tolist()
+    columns = []
+    refusals = {}
+    codes = np.full((len(rows), len(positions)), -1, np.int32)
+    for place, position in enumerate(positions):
+        header = headers[position]
+        try:
+            cells = table.cells(position)
+            column, codes[:, place] = _column(header, cells, kinds.get(str(header)), rows, keep_rare)
+            columns.append(column)
+        except ValueError as error:
+            refusals[header] = error
+    if refusals:
+        others = f". These columns are refused too: {listed(list(refusals)[1:])}" if len(refusals) > 1 else ""
+        raise ValueError(f"{next(iter(refusals.values()))}{others}")
+    if (units := sum(max(column._size, 1) for column in columns)) > _MOST_UNITS:
+        raise ValueError(f"{name} needs {units:,} visible units, over the limit of {_MOST_UNITS:,}; drop some columns")
+    suspicions.warn_of_last_row(frame, name)
+    return _with_rules(columns, codes[(codes >= 0).any(1)])
+
+
+def chosen_columns(
+    frame: Any, kinds: Mapping[Any, str], drop: Iterable[Any], name: str
+) -> tuple[list[int], dict[str, str]]:
+    """Return the positions of the columns that are not dropped, and `kinds` by the text of their names."""
     if not is_frame(frame):
         raise ValueError(f"{name} must be a pandas.DataFrame, got {type(frame).__name__}")
     headers = frame.columns.tolist()
     if frame.columns.has_duplicates:
         repeated = headers[int(frame.columns.duplicated().argmax())]
         raise ValueError(f"{name} has several columns named {repeated!r}; give each its own name")
+    if odd := [header for header in headers if type(header) not in (str, int, float, bool)]:
+        raise ValueError(f"{name} has a column named {odd[0]!r}; name the columns with text or numbers")
     kinds = {str(header): kind for header, kind in kinds.items()}
     dropped = {drop} if isinstance(drop, str) else set(map(str, drop))
     if unknown := sorted((kinds.keys() | dropped) - set(map(str, headers))):
         raise ValueError(f"{name} has no column {unknown[0]!r}; its first ones are {headers[:8]}")
     if len(frame) == 0 or len(dropped) == len(headers):
         raise ValueError(f"{name} has no {'columns left' if len(frame) else 'rows'}")
-    columns = []
-    refusals = {}
-    for header, series in frame.items():
-        if type(header) not in (str, int, float, bool):
-            raise ValueError(f"{name} has a column named {header!r}; name the columns with text or numbers")
-        if str(header) not in dropped:
-            try:
-                columns.append(_column(header, Cells(series, f"column {header!r} of {name}"), kinds.get(str(header))))
-            except ValueError as error:
-                refusals[header] = error
-    if refusals:
-        others = f". These columns are refused too: {listed(list(refusals)[1:])}" if len(refusals) > 1 else ""
-        raise ValueError(f"{next(iter(refusals.values()))}{others}")
-    if (units := sum(max(len(column.labels), 1) for column in columns)) > _MOST_UNITS:
-        raise ValueError(f"{name} needs {units:,} visible units, over the limit of {_MOST_UNITS:,}; drop some columns")
-    first_cells = frame.iloc[:, 0]
-    if _plain(last := first_cells.iloc[-1]) in _TOTAL_WORDS and first_cells.isin([last]).sum() == 1:
-        warn(f"the last row of {name} begins with {last!r}, and is read as data; if it adds up the others, remove it")
-    return Schema(tuple(columns))
+    return [position for position, header in enumerate(headers) if str(header) not in dropped], kinds
 
 
-def _plain(label: Any) -> str:
-    """Return a label without the differences that typing and exports bring in."""
-    text = unicodedata.normalize("NFKC", str(label)).casefold()
-    return " ".join(text.split()).strip(".:\0")
+def _with_rules(columns: list[Column], codes: NDArray[np.int32]) -> Schema:
+    for place, is_dependent in enumerate(has_dependent_gaps(codes, [column._size for column in columns])):
+        if is_dependent:
+            column = columns[place]
+            codes[codes[:, place] < 0, place] = column._size
+            kind = "categorical" if column.kind == "binary" else column.kind
+            columns[place] = replace(column, kind=kind, can_be_empty=True)
+    empty = {place: code for place, column in enumerate(columns) if (code := column._empty_code) is not None}
+    pooled = {place: code for place, column in enumerate(columns) if (code := column._pooled_code) is not None}
+    return Schema(tuple(columns), rules=find_rules(codes, [column._size for column in columns], empty, pooled))
 
 
-def _warn_of_look_alikes(cells: Cells, labels: list[Label]) -> None:
-    seen: dict[str, Label] = {}
-    for label in labels:
-        # Single letters and pairs, such as the genotypes Aa and aa, differ in case on purpose.
-        if len(plain := _plain(label)) > 2 and seen.setdefault(plain, label) != label:
-            warn(
-                f"{cells.name} has {seen[plain]!a} and {label!a}, which are read as two categories; "
-                "if they are one, spell them alike"
-            )
-            return
-
-
-def _column(header: Label, cells: Cells, given_kind: str | None) -> Column:
-    labels = cells.sorted_labels()
+def _column(header: Label, cells: Cells, kind: str | None, rows: Any, keep_rare: bool) -> tuple[Column, Any]:
+    """Return a column, and the codes of these rows, with −1 for gaps and for Gaussian values."""
+    if kind is not None:
+        check_choice(f"the kind of {cells.name}", kind, KINDS)
+    labels = _labels(cells, kind)
     if not labels:
         raise ValueError(f"{cells.name} is empty; drop it (--drop)")
-    if given_kind is not None:
-        check_choice(f"the kind of {cells.name}", given_kind, tuple(KINDS))
-    kind = _infer_kind(header, cells, labels) if given_kind is None else KINDS[given_kind]
-    if kind == "gaussian":
-        return _time_column(header, cells) if cells.are_times else _real_column(header, cells)
-    if kind == "binary" and labels in ([0], [1]):
-        labels = [False, True] if isinstance(labels[0], bool) else [0, 1]
-    if kind == "binary" and len(labels) != 2:
-        raise ValueError(f"{cells.name} has {len(labels)} different values, so it is not binary; make it categorical")
-    suspects = [label for label in labels if str(label).lower() in GAP_WORDS - {"none", "-"}]
-    if suspects and given_kind is None:
-        warn(f"{cells.name} has {suspects[0]!r}, which is read as a category; if it marks a gap, empty those cells")
-    if given_kind is None:
-        _warn_of_look_alikes(cells, labels)
-    return Column(header, kind, tuple(labels))
+    if kind is None:
+        kind = _infer_kind(header, cells, labels)
+        if kind != "real":
+            suspicions.warn_of_labels(cells, set(labels.values()))
+    if kind in ("binary", "categorical"):
+        return _column_of_labels(header, cells, kind, labels, rows, keep_rare)
+    return _column_of_values(header, cells, kind, rows, keep_rare)
 
 
-def _real_column(header: Label, cells: Cells) -> Column:
-    values = cells.spread(cells.numbers())
-    values = values[~np.isnan(values)]
-    _warn_of_gap_codes(cells, values)
-    fits = (decimals for decimals in range(_MOST_DECIMALS + 1) if (values.round(decimals) == values).all())
-    return Column(header, "gaussian", (), next(fits, None), bool(values.min() >= 0), choose_scale(values))
+def _labels(cells: Cells, kind: str | None) -> dict[int, Label]:
+    """Return by position the distinct cells that are not gaps, as numbers if all are numbers and none is a code."""
+    is_plain = kind not in ("binary", "categorical") or all(map(PLAIN.fullmatch, cells.texts.values()))
+    has_bools = any(isinstance(cell, bool) for cell in cells.present.values())
+    if cells.are_numbers and is_plain and not (has_bools or cells.has_leading_zeros or cells.twin_decimals):
+        return cells.as_numbers
+    words = {cell for cell in cells.distinct if cell is not None and cell not in GAPS_IN_TEXT}
+    is_region = 2 * sum(bool(_ABBREVIATION.fullmatch(str(word))) for word in words - {"YES", "NO", "TRUE", "FALSE"})
+    words |= {"NA"} if is_region > len(words) else set()  # Beside EU or ZA, it is North America or Namibia.
+    return {position: cell for position, cell in enumerate(cells.distinct) if cell is not None and cell in words}
 
 
-def _time_column(header: Label, cells: Cells) -> Column:
-    seconds = cells.spread(cells.seconds())
-    seconds = seconds[~np.isnan(seconds)]
-    times = "times in UTC" if cells.has_time_zone else "times" if (seconds % DAY).any() else "dates"
-    scale = choose_scale(seconds / (DAY if times == "dates" else 1), has_zero=False)
-    return Column(header, "gaussian", scale=scale, times=times)
+def _are_times(cells: Cells, distinct: int) -> bool:
+    """Few cells such as 1.2.10, 2010-11 or 9:30 may be anything, and serve well as labels."""
+    if cells.dtype.kind in "Mm":
+        return True
+    formats = cells.possible_formats
+    is_sure = bool(formats) and "%Y" in formats[0] and formats[0] not in MONTH_FORMATS
+    return bool(formats) and distinct > (2 if is_sure else FEW_VALUES)
 
 
-def _warn_of_gap_codes(cells: Cells, values: NDArray[np.float64]) -> None:
-    for end in {values.min(), values.max()}:
-        others = values[values != end]
-        if _GAP_CODE.fullmatch(f"{end:.15g}") and len(others) > _MOST_NUMERIC_CATEGORIES:
-            is_lone_negative = end < 0 <= others.min()
-            if is_lone_negative or abs(others - end).min() > _GAP_CODE_DISTANCE * others.std():
-                warn(f"{cells.name} has {end:.15g}, which is read as a value; if it marks a gap, empty those cells")
+def _are_mostly_times(cells: Cells) -> bool:
+    return not cells.are_numbers and 2 * len(cells.non_times()) < len(cells.present)
 
 
-def _infer_kind(header: Label, cells: Cells, labels: list[Label]) -> str:
-    if cells.has_time_dtype or (len(labels) > _MOST_NUMERIC_CATEGORIES and cells.are_times):
-        return "gaussian"
-    if len(labels) == 2 or labels in ([0], [1]):
+def _infer_kind(header: Label, cells: Cells, labels: dict[int, Label]) -> str:
+    values: set[Any] = set(labels.values())
+    known = int(cells.counts()[list(labels)].sum())
+    is_numeric = not any(isinstance(value, str | bool) for value in values)
+    if _are_times(cells, len(values)):
+        return "real"
+    if len(values) == 2 or values in ({0}, {1}):
         return "binary"
-    present = np.array([label is not None for label in cells.labels(cells.is_numeric)], float)
-    known = int(np.nansum(cells.spread(present)))
-    if cells.is_numeric:
-        numbers: list[Any] = labels
-        is_whole = all(isinstance(label, int) for label in labels)
-        if len(labels) == 1 or len(labels) <= min(_MOST_NUMERIC_CATEGORIES, known / (2 if is_whole else 10)):
-            return "categorical"
-        counts_rows = len(labels) == known > _MOST_NUMERIC_CATEGORIES and numbers[-1] - numbers[0] < 2 * known
-        if is_whole and (counts_rows or _ID_NAME.search(str(header))):
-            raise _ids_error(cells, len(labels), known, "real or categorical")
-        return "gaussian"
-    if len(labels) > _MOST_NUMERIC_CATEGORIES and (len(cells.words) < len(labels) / 2 or _has_separators(cells)):
-        cells.numbers()  # It is a column of numbers with a flaw, and this names the place.
-    if len(labels) > _MOST_NUMERIC_CATEGORIES and all(_OTHER_DATE.fullmatch(str(each)) for each in labels[1:-1]):
-        cells.seconds()  # The order of day and month would be a guess, and this says how to write them.
-    if len(labels) > min(_MOST_INFERRED_CATEGORIES, max(_MOST_NUMERIC_CATEGORIES, known / 2)):
-        raise _ids_error(cells, len(labels), known, "categorical")
+    if len(values) == 1:
+        return "categorical"
+    if is_numeric:
+        is_whole = all(isinstance(value, int) for value in values)
+        counts_rows = len(values) == known and max(values) - min(values) < 2 * known
+        if is_whole and len(values) > FEW_VALUES and (counts_rows or _ID_NAME.search(str(header))):
+            raise _ids_error(cells, len(values), known, "real or categorical")
+        return "real"
+    if len(values) > FEW_VALUES and not cells.has_leading_zeros:
+        if cells.are_numbers:
+            suspicions.warn_of_twins(cells)
+            return "real"
+        # These name the cell that keeps the column from being one of dates or of numbers.
+        if _are_mostly_times(cells):
+            cells.seconds()
+        if 2 * sum(bool(_LIKE_A_NUMBER.match(str(value))) for value in values) > len(values):
+            cells.numbers()
+    if len(values) > min(_MOST_INFERRED_CATEGORIES, max(FEW_VALUES, known / 2)):
+        raise _ids_error(cells, len(values), known, "real or categorical" if cells.are_numbers else "categorical")
     return "categorical"
-
-
-def _has_separators(cells: Cells) -> bool:
-    return all(_WITH_SEPARATORS.fullmatch(str(cells.distinct[position])) for position in cells.words)
 
 
 def _ids_error(cells: Cells, distinct: int, known: int, kinds: str) -> ValueError:
@@ -160,3 +168,61 @@ def _ids_error(cells: Cells, distinct: int, known: int, kinds: str) -> ValueErro
         f"{cells.name} has {distinct:,} different values in {known:,} rows, as ids or free text have; "
         f"drop it (--drop), or if it is data set its kind to {kinds}"
     )
+
+
+def _too_rare(cells: Cells, count: int, rows: Any) -> ValueError:
+    where = " in the rows that are not held out" * (len(rows) < len(cells.positions))
+    remedy = ", or let the model keep rare values (--keep-rare)" * (count > 0)
+    return ValueError(f"{cells.name} has {count} values{where}, which is too few; drop it (--drop){remedy}")
+
+
+def _column_of_labels(
+    header: Label, cells: Cells, kind: str, labels: dict[int, Label], rows: Any, keep_rare: bool
+) -> tuple[Column, Any]:
+    counts: Counter[Any] = Counter()
+    for position, count in enumerate(cells.counts(rows).tolist()):
+        if position in labels and count:
+            counts[labels[position]] += count
+    values = set(labels.values())
+    kept: list[Any]
+    if values <= {0, 1}:  # These tell nothing of any row.
+        kept = [False, True] if isinstance(next(iter(values)), bool) else [0, 1]
+    elif kind == "binary" and len(values) != 2:
+        raise ValueError(f"{cells.name} has {len(values)} different values, so it is not binary; make it categorical")
+    else:
+        kept = [label for label, count in counts.items() if keep_rare or count >= LEAST_ROWS]
+        kept.sort(key=str if any(isinstance(label, str) for label in kept) else None)
+        kept += [OTHER] * (len(kept) < len(counts) and OTHER not in kept)
+    if not counts:
+        raise _too_rare(cells, 0, rows)
+    mark = cells.mark if labels is vars(cells).get("as_numbers") else "."
+    column = Column(header, kind if len(kept) == 2 else "categorical", tuple(kept), decimal_mark=mark)
+    code_of = {label: code for code, label in enumerate(kept)}
+    codes = np.full(len(cells.distinct), -1)
+    codes[list(labels)] = [code_of.get(label, code_of.get(OTHER, -1)) for label in labels.values()]
+    return column, codes[cells.positions[rows]]
+
+
+def _column_of_values(header: Label, cells: Cells, kind: str, rows: Any, keep_rare: bool) -> tuple[Column, Any]:
+    if cells.dtype.kind in "Mm" or cells.possible_formats or _are_mostly_times(cells):
+        seconds = cells.seconds()
+        times = cells.time_spelling().kind(seconds)
+        column = Column(header, "gaussian", times=times)
+        values = to_units(seconds, times)
+        suspicions.warn_of_times(cells, seconds)
+    else:
+        values = cells.numbers()
+        column = Column(header, "gaussian", decimal_mark=cells.mark)
+        suspicions.warn_of_gap_codes(cells, values[~np.isnan(values)])
+    values = values[rows]
+    known = values[~np.isnan(values)]
+    if len(known) < (1 if keep_rare or kind == "gaussian" else LEAST_ROWS):
+        raise _too_rare(cells, len(known), rows)
+    if kind != "gaussian":
+        steps = None if column.times is None else (1.0,) if column.times in ("dates", "months") else _STEPS_OF_SECONDS
+        bins = fit_bins(known, steps)
+        return replace(column, kind="ordered", bins=bins), np.nan_to_num(bins.codes(values), nan=-1)
+    if abs(known).max() > _LARGEST_GAUSSIAN:
+        raise ValueError(f"{cells.name} has {abs(known).max():g}, which Gaussian units cannot hold; make it real")
+    fits = (decimals for decimals in range(_MOST_DECIMALS + 1) if (known.round(decimals) == known).all())
+    return replace(column, decimals=next(fits, None), is_nonnegative=bool(known.min() >= 0)), -1

@@ -1,109 +1,21 @@
 """The names, kinds and categories of a table's columns, which turn users' own labels into numbers and back."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from ..._seeds import resolve_seed
 from ..frames import frame_numbers, is_frame, match_columns
 from ..rows import Rows, as_mask
-from .cells import Cells, Label, unguarded
+from .bins import Bins
+from .cells import Cells, Label, Table
+from .column import Column
+from .rules import Rule, repair
 from .scales import Scale
-
-_LABELS_SHOWN = 8
-DAY = 86_400
-
-
-@dataclass(frozen=True)
-class Column:
-    """One column of a table.
-
-    Attributes:
-        name: Its header.
-        kind: "binary", "categorical" or "gaussian".
-        labels: What the codes 0, 1, ... stand for. Without any, the cells are the numbers themselves.
-        decimals: For real values, how many decimals the data has, if they are few.
-        is_nonnegative: Whether real values that the model makes up should be kept at 0 or above, as the data is.
-        scale: For real values that are not modelled as they are, the map to the numbers that the model holds.
-        times: For real values that are points in time, "dates", "times" or "times in UTC". They count as the days since
-            1970 if they are dates, and otherwise as the seconds.
-    """
-
-    name: Label
-    kind: str
-    labels: tuple[Label, ...] = ()
-    decimals: int | None = None
-    is_nonnegative: bool = False
-    scale: Scale | None = None
-    times: str | None = None
-
-    def __str__(self) -> str:
-        if not self.labels:
-            scale = self.scale or Scale()
-            notes = [self.times or ("real" if self.kind == "gaussian" else self.kind)]
-            notes += ["on a log scale"] * (scale.width is not None)
-            for word, limit, step in (
-                ("least", scale.floor, scale.floor_step),
-                ("most", scale.ceiling, scale.ceiling_step),
-            ):
-                notes += [f"at {word} {self._shown(np.array([limit]))[0]}"] if step else []
-            return ", ".join(notes)
-        if len(self.labels) == 1:
-            return f"always {self.labels[0]!r}"
-        shown = ", ".join(map(repr, self.labels[:_LABELS_SHOWN])) + ", ..." * (len(self.labels) > _LABELS_SHOWN)
-        return f"binary: {shown}" if self.kind == "binary" else f"{len(self.labels)} categories: {shown}"
-
-    def encode(self, series: Any, table: str) -> NDArray[np.float64]:
-        """Return the codes or values of a pandas series, with NaN in its gaps."""
-        name = f"column {self.name!r} of {table}"
-        if not self.labels:
-            values = self._numbers(series, name)
-            return values if self.scale is None else self.scale.forward(values.astype(np.float64))
-        cells = Cells(series, name)
-        codes = {str(label): code for code, label in enumerate(self.labels)}
-        is_numeric = not any(isinstance(label, str | bool) for label in self.labels)
-        found = np.full(len(cells.distinct), np.nan)
-        for position, label in enumerate(cells.labels(as_numbers=is_numeric)):
-            code = codes.get(str(label), codes.get(unguarded(str(label))))
-            if code is None and label is not None:
-                raise ValueError(
-                    f"{cells.place(position)} has {label!r}, which the model does not know; it has {self}. "
-                    "Correct the cell, or leave it empty"
-                )
-            found[position] = np.nan if code is None else code
-        return cells.spread(found)
-
-    def _numbers(self, series: Any, name: str) -> NDArray[Any]:
-        if self.times is None and series.dtype.kind != "O":
-            return frame_numbers(series, name)
-        cells = Cells(series, name)
-        if self.times is None:
-            return cells.spread(cells.numbers())
-        return cells.spread(cells.seconds()) / (DAY if self.times == "dates" else 1)
-
-    def decode(self, values: NDArray[Any]) -> Any:
-        """Return the model's codes or numbers, of shape (rows,), as the column's own labels, values or times."""
-        if self.labels:
-            return np.array(self.labels, dtype=object)[values.round().astype(np.int64)].tolist()
-        return self._shown(self._values(values))
-
-    def _values(self, numbers: NDArray[Any]) -> NDArray[Any]:
-        values = numbers if self.scale is None else self.scale.backward(numbers.astype(np.float64))
-        return values.clip(min=0) if self.is_nonnegative else values
-
-    def _shown(self, values: NDArray[Any]) -> Any:
-        if self.times is not None:
-            import pandas
-
-            times = values.round().astype(np.int64).astype("M8[D]" if self.times == "dates" else "M8[s]")
-            return pandas.to_datetime(times, utc=True) if self.times == "times in UTC" else times
-        if self.decimals is None:
-            return values
-        return values.round().astype(np.int64) if self.decimals == 0 else values.astype(np.float64).round(self.decimals)
 
 
 class Encoded(NamedTuple):
@@ -115,26 +27,30 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Schema:
-    """What a model remembers of its table: its `columns`, and whether they are the sites of an alignment."""
+    """What a model remembers of its table: its `columns`, whether they are the sites of an alignment, and their rules.
+
+    Attributes:
+        rules: The only combinations that some columns take, such as two that determine each other.
+    """
 
     columns: tuple[Column, ...]
     is_alignment: bool = False
+    rules: tuple[Rule, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
-        """Return a line for each column, or for each run of columns that are alike."""
+        """Return a line for each column, or for each run of columns that are alike, and one for their rules."""
         runs: list[list[Column]] = []
         for column in self.columns:
             if runs and str(runs[-1][0]) == str(column):
                 runs[-1].append(column)
             else:
                 runs.append([column])
-        names = [
-            f"{run[0].name!r} to {run[-1].name!r} ({len(run)} columns)"
-            if len(run) > 4
-            else ", ".join(repr(each.name) for each in run)
-            for run in runs
-        ]
-        return "\n".join(f"{name}: {run[0]}" for name, run in zip(names, runs, strict=True))
+        lines = [f"{_names(run)}: {run[0]}" for run in runs]
+        groups = [_names([self.columns[place] for place in rule.columns], " and ") for rule in self.rules]
+        if groups:
+            rest = f"; and {len(groups) - 4} more" * (len(groups) > 4)
+            lines.append(f"kept consistent: {'; '.join(groups[:4])}{rest}")
+        return "\n".join(lines)
 
     @property
     def names(self) -> list[Label]:
@@ -144,8 +60,16 @@ class Schema:
     @property
     def unit_options(self) -> dict[str, Any]:
         """The arguments `visible` and `categories` of a model for these columns."""
-        categories = [len(column.labels) if column.kind == "categorical" else None for column in self.columns]
-        return {"visible": [column.kind for column in self.columns], "categories": categories}
+        kinds = [column.kind for column in self.columns]
+        if "ordered" in kinds:  # The Triton kernels take a table only if every column is a choice.
+            kinds = ["categorical" if kind == "binary" else kind for kind in kinds]
+        categories: list[Any] = []
+        for column, kind in zip(self.columns, kinds, strict=True):
+            if column.bins is not None:
+                categories.append(column.bins.scores() + [None] * column.can_be_empty)
+            else:
+                categories.append(column._size if kind == "categorical" else None)
+        return {"visible": kinds, "categories": categories}
 
     def positions_in(self, frame: Any, name: str = "data") -> list[int]:
         """Return where each column is in a pandas `frame`, which messages call `name`.
@@ -165,54 +89,112 @@ class Schema:
             raise ValueError(f"{name} has {len(positions)} unnamed columns, but the model has {len(self.columns)}")
         return positions
 
+    def _cells(self, frame: Any, name: str) -> Iterator[tuple[Column, Cells]]:
+        positions = self.positions_in(frame, name)
+        table = Table(frame, name)
+        for column, position in zip(self.columns, positions, strict=True):
+            yield column, table.cells(position, column.decimal_mark)
+
     def encode(self, frame: Any, name: str = "data") -> Encoded:
         """Return a pandas `frame` as numbers. Its columns are matched by name, and messages call it `name`."""
         positions = self.positions_in(frame, name)
-        frame = frame.iloc[:, positions]
+        table = Table(frame, name)
         has_reals = any(column.kind == "gaussian" for column in self.columns)
-        table = np.empty(frame.shape, np.float64 if has_reals else np.float32)
-        for position, (column, (_, series)) in enumerate(zip(self.columns, frame.items(), strict=True)):
-            table[:, position] = column.encode(series, name)
-        values = torch.from_numpy(table)
-        known = ~values.isnan()
-        return Encoded(values, None if known.all() else known)
+        numbers = np.empty((len(frame), len(positions)), np.float64 if has_reals else np.float32)
+        for place, (column, position) in enumerate(zip(self.columns, positions, strict=True)):
+            series = frame.iloc[:, position]
+            if not (column._size or column.times or column.scale or series.dtype.kind == "O"):
+                numbers[:, place] = frame_numbers(series, f"column {column.name!r} of {name}")
+            else:
+                numbers[:, place] = column._encode(table.cells(position, column.decimal_mark))
+        return _with_mask(torch.from_numpy(numbers))
 
     def _encode_masked(self, frame: Any, mask: Any, name: str) -> Encoded:
         """Do as `encode` does, with the gaps of `mask` too, which is laid out as `frame` is."""
-        if mask is not None:
-            frame = frame.where(as_mask(mask, torch.Size(frame.shape)).cpu().numpy())
-        return self.encode(frame, name)
+        if mask is None:
+            return self.encode(frame, name)
+        known = as_mask(mask, torch.Size(frame.shape)).cpu()
+        values = self.encode(frame.where(known.numpy()), name).values
+        return _with_mask(values.where(known[:, self.positions_in(frame, name)], torch.nan))
 
-    def decode(self, values: Any) -> Any:
-        """Return rows of `values`, as from `sample` or `impute`, as a pandas frame in the table's own labels."""
-        import pandas
+    def decode(self, values: Any, *, seed: int | None = None) -> Any:
+        """Return rows of `values`, as from `sample`, as a pandas frame in the table's own labels.
 
+        The value within each bin of an ordered column is drawn at random, and a row that breaks one of the `rules`
+        becomes the nearest that keeps it. By default the `seed` follows `torch.manual_seed`.
+        """
         table = torch.as_tensor(values).detach().cpu()
         if table.ndim != 2 or table.shape[1] != len(self.columns):
             raise ValueError(f"values has shape {tuple(table.shape)}; give rows of {len(self.columns)} columns")
-        by_column = table.to(torch.promote_types(table.dtype, torch.float32)).numpy().T
-        frame = pandas.DataFrame(dict(enumerate(map(Column.decode, self.columns, by_column))))
-        return frame.set_axis(self.names, axis=1)
+        draws = bool(self.rules) or any(column.bins for column in self.columns)
+        rng = np.random.default_rng(resolve_seed(seed) if draws else 0)
+        numbers = table.to(torch.promote_types(table.dtype, torch.float32)).numpy()
+        return self._decode(self._repaired(numbers, np.zeros(numbers.shape, bool), rng), rng)
 
-    def _log_slopes(self, rows: Rows) -> Tensor:
-        """Return for each row what turns the model's log-density into one in the table's own units, on the CPU."""
-        slopes = torch.zeros(len(rows), dtype=torch.float64, device="cpu")
+    def _decode(self, numbers: Any, rng: np.random.Generator) -> Any:
+        import pandas
+
+        cells = {place: column._decode(numbers[:, place], rng) for place, column in enumerate(self.columns)}
+        return pandas.DataFrame(cells).set_axis(self.names, axis=1)
+
+    def _repaired(self, numbers: Any, is_fixed: Any, rng: np.random.Generator, probabilities: Any = None) -> Any:
+        """Return rows that keep the rules, as `repair` makes them."""
+        if not self.rules:
+            return numbers
+        is_coded = np.array([column._size > 0 for column in self.columns])
+        codes = np.where(is_coded, numbers, 0).round().astype(np.int32)
+        repair(self.rules, codes, is_fixed, rng, probabilities)
+        return np.where(is_coded, codes, numbers).astype(numbers.dtype)
+
+    def _log_densities(self, data: Any, rows: Rows) -> Tensor:
+        """Return for each row what turns the model's log-probability into a log-density in the table's own units.
+
+        `rows` were made of `data`. Only a frame has the values within bins; codes are left with their probabilities.
+        """
+        known = None if rows.known is None else rows.known.table.cpu()
+        terms = torch.zeros(len(rows), dtype=torch.float64, device="cpu")
+        if is_frame(data):
+            terms += self._log_densities_in_bins(data, rows.name, known)
         scales = {place: each.scale for place, each in enumerate(self.columns) if each.scale and each.scale.width}
         for picks in rows.pieces() if scales else ():
             numbers = rows.take(picks).cpu().double()
-            if rows.known is not None:
-                numbers = numbers.where(rows.known.take(picks).cpu(), torch.nan)
+            numbers = numbers if known is None else numbers.where(known[picks], torch.nan)
             for place, scale in scales.items():
-                slopes[picks] += torch.from_numpy(scale.log_slope(numbers[:, place].numpy())).nan_to_num()
-        return slopes
+                terms[picks] += torch.from_numpy(scale.log_slope(numbers[:, place].numpy())).nan_to_num()
+        return terms
+
+    def _log_densities_in_bins(self, frame: Any, name: str, known: Tensor | None) -> Tensor:
+        terms = np.zeros(len(frame))
+        positions = self.positions_in(frame, name)
+        table = Table(frame, name)
+        for place, column in enumerate(self.columns):
+            if column.bins is not None:
+                term = column.bins.log_density(column._values(table.cells(positions[place], column.decimal_mark)))
+                terms += term if known is None else term * known[:, place].numpy()
+        return torch.from_numpy(terms)
 
     def _as_plain(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def _from_plain(cls, plain: dict[str, Any]) -> Self:
-        columns = (each | {"scale": each.get("scale") and Scale(**each["scale"])} for each in plain["columns"])
-        return cls(tuple(Column(**column) for column in columns), plain["is_alignment"])
+        parts = {"scale": Scale, "bins": Bins}
+        columns = (
+            Column(**each | {name: part(**each[name]) for name, part in parts.items() if each.get(name)})
+            for each in plain["columns"]
+        )
+        return cls(tuple(columns), plain["is_alignment"], tuple(Rule(**rule) for rule in plain["rules"]))
+
+
+def _with_mask(values: Tensor) -> Encoded:
+    known = ~values.isnan()
+    return Encoded(values, None if known.all() else known)
+
+
+def _names(columns: Sequence[Column], joint: str = ", ") -> str:
+    if len(columns) > 4:
+        return f"{columns[0].name!r} to {columns[-1].name!r} ({len(columns)} columns)"
+    return joint.join(repr(column.name) for column in columns)
 
 
 def schema_for_units(frame: Any, kinds: Sequence[str], categories: Sequence[int | None], name: str) -> Schema | None:
@@ -226,7 +208,7 @@ def schema_for_units(frame: Any, kinds: Sequence[str], categories: Sequence[int 
         labels: list[Label] = []
         if series.dtype.kind == "O" and (size is not None or kind == "binary"):
             cells = Cells(series, f"column {header!r} of {name}")
-            labels = [] if cells.is_numeric else cells.sorted_labels()
+            labels = [] if cells.are_numbers else sorted({cell for cell in cells.distinct if cell is not None}, key=str)
         if labels and len(labels) != (size or 2):
             raise ValueError(
                 f"column {header!r} of {name} has {len(labels)} labels, but the model's has {size or 2}; "

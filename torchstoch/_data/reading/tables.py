@@ -1,39 +1,89 @@
-"""CSV, TSV and .npy files as pandas frames, and frames as CSV."""
+"""Files of tables as pandas frames, frames as files, and copies of a file with some cells changed."""
 
-import csv
-import gzip
 import math
-import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 
+from ..._checks import check_choice
 from ..._storage.files import atomic_write
-from ..columns.cells import Cells, guarded, unguarded
+from ..._warn import warn
+from ..columns.cells import ATTRIBUTE, Options
+from ..columns.numbers import MARKS
+from ..columns.times import ORDERS
 from .arrays import read_array
+from .delimited import DelimitedFile, separator_for
+from .formulas import guarded
+from .layout import Record, lay_out
+from .text import MOST_CELLS, bare_suffix, check_size, is_gzipped
 
-MOST_CELLS = 100_000_000
-_MOST_BYTES = 2**31
-_SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
-
-
-def bare_suffix(path: Path) -> str:
-    """Return the suffix that names the format, in lower case and before any .gz."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+_PACKAGES = {".xlsx": ("openpyxl", "excel"), ".parquet": ("pyarrow", "parquet")}
+_UNREAD_SUFFIXES = (".xls", ".ods", ".npz")
 
 
-def open_text(path: Path, encoding: str) -> TextIO:
-    if path.stat().st_size > _MOST_BYTES:
-        raise ValueError(f"{path} is over the limit of {_MOST_BYTES:,} bytes; split it, or give fit an array")
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, "rt", encoding=encoding, newline="")
+@dataclass
+class TableFile:
+    """A table as it was read.
+
+    Attributes:
+        places: Where each column of the frame is in a text file or a workbook.
+        text: How the cells of a text file are parted.
+    """
+
+    path: Path
+    frame: Any
+    places: list[int] = field(default_factory=list)
+    text: DelimitedFile | None = None
+
+    @classmethod
+    def read(cls, path: Path, options: Options, encoding: str | None, header: bool | None) -> "TableFile":
+        for name, choices in {"decimal": tuple(MARKS), "dates": ORDERS}.items():
+            if getattr(options, name) is not None:
+                check_choice(name, getattr(options, name), choices)
+        suffix = bare_suffix(path)
+        if suffix in _UNREAD_SUFFIXES:
+            raise ValueError(f"{path} is of a kind that is not read; save it as CSV, .xlsx, .parquet or .npy")
+        if suffix == ".npy":
+            file = cls(path, _read_array(path))
+        elif suffix == ".parquet":
+            file = cls(path, _read_parquet(path))
+        elif suffix == ".xlsx":
+            file = cls(path, *lay_out(_read_workbook(path), path, header))
+        else:
+            text = DelimitedFile.open(path, encoding or "utf-8", options.separator)
+            file = cls(path, *lay_out(text.records(), path, header), text)
+            options = options._replace(separator=text.separator)
+        file.frame.attrs[ATTRIBUTE] = options._asdict()
+        return file
+
+    def copy(self, target: Path, changes: Mapping[int, Any]) -> int:
+        """Write a text file or a workbook again with some cells changed, and return how many formulas were made text.
+
+        Args:
+            target: It has the `suffix_of_copy` of this file.
+            changes: By the position of a column, a series of new cells whose index is the positions of their rows.
+        """
+        by_line: dict[int, dict[int, Any]] = {}
+        for position, cells in changes.items():
+            for line, cell in zip(self.frame.index[cells.index].tolist(), cells.tolist(), strict=True):
+                by_line.setdefault(line, {})[self.places[position]] = cell if self.text is None else str(cell)
+        if self.text is not None:
+            return self.text.copy(target, by_line)
+        _copy_workbook(self.path, target, by_line)
+        return 0
 
 
-DAMAGED_GZIP = (EOFError, gzip.BadGzipFile, zlib.error)
+def suffix_of_copy(path: Path) -> str:
+    suffix = bare_suffix(path)
+    return suffix if suffix in (*_PACKAGES, ".tsv", ".tab") else ".csv"
 
 
-def read_npy(path: Path) -> Any:
+def _read_array(path: Path) -> Any:
     import pandas
 
     array, _ = read_array(path, as_float32=False, most_entries=MOST_CELLS)
@@ -43,104 +93,82 @@ def read_npy(path: Path) -> Any:
     return pandas.DataFrame(table.astype("U") if table.dtype.kind == "S" else table)
 
 
-def read_delimited(path: Path, separator: str | None, encoding: str, header: bool | None) -> Any:
-    """Return every cell as text, with the file's line numbers as the index."""
+def _require_package(path: Path) -> None:
+    package, extra = _PACKAGES[bare_suffix(path)]
+    if find_spec(package) is None:
+        raise ValueError(f"{path} needs {package}; install the extra torchstoch[{extra}], or use CSV")
+
+
+@contextmanager
+def _through_pandas(path: Path) -> Iterator[Any]:
     import pandas
 
-    is_separator_given = separator is not None
-    separator = separator or ("\t" if bare_suffix(path) in (".tsv", ".tab") else ",")
-    if len(separator) != 1:
-        raise ValueError(f"separator must be one character, got {separator!r}")
+    _require_package(path)
+    path.stat()  # A missing file is reported as that.
     try:
-        lines, width = _check_rows(path, separator, encoding, is_separator_given)
-        with open_text(path, encoding) as file:
-            options: dict[str, Any] = {"na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
-            frame = pandas.read_csv(file, sep=separator, names=range(width), dtype=object, **options)
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(
-            f"{path} cannot be read as {encoding.removesuffix('-sig')} text ({error}); save it as CSV in UTF-8, "
-            "or give its encoding, such as cp1252 or utf-16 (--encoding)"
-        ) from None
-    except DAMAGED_GZIP as error:
-        raise ValueError(f"{path} is a cut-off or damaged gzip file ({error}); fetch it again") from None
-    frame.index = pandas.Index(lines, name="line")
-    # Spreadsheets pad a table with empty rows and columns.
-    is_filled = frame != ""
-    filled_rows = np.flatnonzero(is_filled.any(axis=1) & (frame.index > 0))
-    if len(filled_rows) == 0:
-        raise ValueError(f"{path} has only empty cells")
-    frame = frame.iloc[filled_rows[0] : filled_rows[-1] + 1]
-    frame = frame.loc[frame.index > 0, is_filled.any(axis=0) | (header is False)]
-    return frame if header is False else _with_header(frame, path, header is None)
+        yield pandas
+    except MemoryError:
+        raise
+    except Exception as error:  # Each engine has errors of its own for foreign bytes.
+        cause = " ".join(str(error).split())[:200]
+        raise ValueError(f"{path} is not a whole {bare_suffix(path)} file ({cause}); save it again") from None
 
 
-def _check_rows(path: Path, separator: str, encoding: str, is_separator_given: bool) -> tuple[list[int], int]:
-    """Return the line of each record, or 0 for a blank one, and their width. pandas would pad short rows in silence."""
-    lines = []
-    width = 0
-    line = 1
-    with open_text(path, encoding) as file:
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
-        try:
-            for cells in reader:
-                is_blank = len(cells) <= 1 and not "".join(cells).strip()
-                lines.append(0 if is_blank else line)
-                if not (width or is_blank):
-                    width = len(cells)
-                    first_line = line
-                    if width == 1 and not is_separator_given:
-                        _check_lone_cell(cells[0], path, line)
-                if len(cells) != width and not is_blank:
-                    raise ValueError(
-                        f"line {line} of {path} has {len(cells)} cells, but line {first_line} has {width}; give each "
-                        f"row as many, put cells that hold {separator!r} in quotes, and remove titles and notes"
-                    )
-                if len(lines) * max(width, 1) > MOST_CELLS:
-                    raise ValueError(
-                        f"{path} is over the limit of {MOST_CELLS:,} cells; split it, or give fit an array"
-                    )
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise ValueError(
-                f"line {line} of {path} is not CSV ({error}); close its quotes, or give the separator (--separator)"
-            ) from None
-    if not width:
-        raise ValueError(f"{path} is empty")
-    return lines, width
+def _read_parquet(path: Path) -> Any:
+    with _through_pandas(path) as pandas:
+        frame = pandas.read_parquet(path)
+    check_size(frame.size, "cells", path)
+    return frame.reset_index(drop=frame.index.names == [None])
 
 
-def _check_lone_cell(cell: str, path: Path, line: int) -> None:
-    for separator, name in (_SEPARATORS | {" ": "spaces"}).items():
-        if separator in cell.strip():
-            raise ValueError(
-                f"line {line} of {path} is a single cell with {name} in it; remove it if it is a title, "
-                f"or else give the separator (--separator {separator!r})"
-            )
+def _read_workbook(path: Path) -> Iterator[Record]:
+    with _through_pandas(path) as pandas, pandas.ExcelFile(path, engine="openpyxl") as book:
+        sheet = pandas.read_excel(book, header=None, dtype=object, keep_default_na=False)
+        names = book.sheet_names
+    if len(names) > 1:
+        warn(f"{path} has {len(names)} sheets, and only the first, {names[0]!r}, is read")
+    rows = np.where(sheet.isna(), "", sheet.to_numpy(object))
+    return (Record(line, row) for line, row in enumerate(map(tuple, rows), 1))
 
 
-def _with_header(frame: Any, path: Path, may_lack_one: bool) -> Any:
-    first_row = frame.iloc[0]
-    names = [unguarded(cell.strip()) or f"Unnamed: {position}" for position, cell in enumerate(first_row)]
-    body = frame.iloc[1:]
-    # Numbers that count the columns are what pandas writes for no names. Any other number is probably data.
-    counts_columns = names == [str(position) for position in range(len(names))] and len(names) > 2
-    if may_lack_one and not counts_columns:
-        for name, (_, column) in zip(names, body.head(1000).items(), strict=True):
-            if Cells(type(column)([name]), name).is_numeric or (column == name).sum() > 1:
-                raise ValueError(
-                    f"line {frame.index[0]} of {path} has {name!r}, which looks like data and not a column's name; "
-                    "add a header, or say whether there is one (--header or --no-header)"
-                )
-    is_repeat = (body == first_row).all(axis=1)
-    if is_repeat.any():
-        raise ValueError(f"line {is_repeat.idxmax()} of {path} repeats the header; remove it")
-    return body.set_axis(names, axis=1)
+def _copy_workbook(path: Path, target: Path, changes: Mapping[int, Mapping[int, Any]]) -> None:
+    """Formulas become their values, which would otherwise be lost until a spreadsheet worked them out again."""
+    import openpyxl
+
+    book = openpyxl.load_workbook(path, data_only=True)
+    for line, cells in changes.items():
+        for place, value in cells.items():
+            cell = book.worksheets[0].cell(line, place + 1, value)
+            cell.data_type = "s" if cell.data_type == "f" else cell.data_type
+    with atomic_write(target) as file:
+        book.save(file)
 
 
-def write_csv(frame: Any, path: Path) -> None:
+def write_frame(frame: Any, path: Path) -> int:
+    """Write a frame in the format that the file's name gives, and return how many formulas were made text."""
+    suffix = bare_suffix(path)
+    if suffix in (*_UNREAD_SUFFIXES, ".npy") or (suffix in _PACKAGES and is_gzipped(path)):
+        raise ValueError(f"{path} is of a kind that is not written; name it .csv, .tsv, .csv.gz, .xlsx or .parquet")
+    if suffix in _PACKAGES:
+        _require_package(path)
+    formulas = 0
+
     def safe(cell: Any) -> Any:
-        return guarded(cell) if isinstance(cell, str) else cell
+        nonlocal formulas
+        text = guarded(cell) if isinstance(cell, str) else cell
+        formulas += text is not cell
+        return text
 
-    guarded_frame = frame.apply(lambda column: column.astype(object).map(safe) if column.dtype.kind == "O" else column)
+    if suffix != ".parquet":
+        frame = frame.set_axis(list(map(safe, frame.columns)), axis=1)
+        for position in [position for position, dtype in enumerate(frame.dtypes) if dtype.kind == "O"]:
+            frame.isetitem(position, np.array(list(map(safe, frame.iloc[:, position])), object))
     with atomic_write(path) as file:
-        guarded_frame.to_csv(file, header=list(map(safe, frame.columns)), index=False, lineterminator="\n")
+        if suffix == ".parquet":
+            frame.to_parquet(file, index=False)
+        elif suffix == ".xlsx":
+            frame.to_excel(file, index=False, engine="openpyxl")
+        else:
+            packing = {"method": "gzip", "mtime": 0, "filename": ""} if is_gzipped(path) else None
+            frame.to_csv(file, sep=separator_for(path), index=False, lineterminator="\n", compression=packing)
+    return formulas

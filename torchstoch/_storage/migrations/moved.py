@@ -45,6 +45,7 @@ MOVED: dict[str, str] = {
     "nn._belief_net:Imputation": "nn._imputation:Imputation",
     "_data.scales": "_data.columns.scales",
     "_data.schema": "_data.columns.schema",
+    "_data.schema:Column": "_data.columns.column:Column",
     "nn._classifier:_Standardise": "_units.gaussian:_Standardise",
     "optim._auto_sgd": "optim._rules.auto_sgd",
     "optim._averages": "optim._averaging.averages",
