@@ -1,3 +1,5 @@
+import dataclasses
+
 import enumeration
 import numpy as np
 import pytest
@@ -8,6 +10,9 @@ import torchstoch
 from torchstoch.likelihood import log_likelihood, log_partition
 from torchstoch.nn import SigmoidBeliefNet
 from torchstoch.training import fit
+from torchstoch.training._sbn.run import GibbsSettings
+
+pytestmark = pytest.mark.filterwarnings("ignore:the weights are still drifting")
 
 
 def test_samples_and_likelihoods_match_enumeration(device):
@@ -61,6 +66,40 @@ def test_error_bars_cover_the_truth_and_spare_units_are_not_counted():
     assert net.units_in_use() == [3] == [history[-1]["units_in_use"]]
     errors = (net.generative[0].weight - truth) / net.generative[0].weight_sd
     assert 0.5 < errors[truth > 0].square().mean().sqrt() < 2
+
+
+def test_a_chain_that_still_drifts_is_reported():
+    with pytest.warns(UserWarning, match="still drifting after 20 joint sweeps.*joint_epochs=80"):
+        history = fit(SigmoidBeliefNet([30, 6]), planted(3).sample(3000), epochs=20, seed=0, progress=False)
+    assert history[-1]["rhat"] > 1.02
+
+
+@pytest.mark.slow
+def test_a_chain_that_has_settled_stops_unreported_and_stays_within_its_error_bars(recwarn):
+    net, data = SigmoidBeliefNet([30, 3]), planted(3).sample(1000)
+    assert fit(net, data, seed=0, progress=False)[-1]["epoch"] == 400
+    assert not [each for each in recwarn if "drifting" in str(each.message)]
+    weight, sd = net.generative[0].weight.detach().clone(), net.generative[0].weight_sd.clone()
+    fit(net, data, joint_epochs=200, seed=1, progress=False)
+    assert ((net.generative[0].weight - weight) / sd).square().mean().sqrt() < 0.5
+
+
+def test_a_run_that_drifts_goes_on_and_resumes_exactly(tmp_path, monkeypatch):
+    def run(**options):
+        torch.manual_seed(0)
+        history = fit(net := SigmoidBeliefNet([30, 2]), data, seed=0, progress=False, **options)
+        return net.state_dict(), history[-1]["epoch"], history[-1].get("rhat")
+
+    def stop(record):
+        if record["epoch"] in (30, 56) and record["stage"] == "joint":
+            raise StopIteration
+
+    choose = GibbsSettings.choose
+    short = {"epochs": 2, "joint_epochs": 30, "most_joint_epochs": 60}
+    monkeypatch.setattr(GibbsSettings, "choose", lambda *given: dataclasses.replace(choose(*given), **short))
+    data, path = planted(3).sample(3000), tmp_path / "run.pt"
+    assert [run(checkpoint=path, callback=stop)[1] for _ in range(2)] == [30, 56]
+    torch.testing.assert_close(run(checkpoint=path), run(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("stop", [2, 6, 9, 15])

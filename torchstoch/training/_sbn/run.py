@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +11,16 @@ from ..._checks import check_count, device_memory
 from ..._precision import precise_device
 from ..._progress import Bar
 from ..._seeds import derive_generator, derive_seed
+from ..._warn import warn
 from ...nn import SigmoidBeliefNet
 from ...nn._belief_net import layer_stage
 from .._run import Run, Saved
+from .averages import MOST_RHAT, Averages
 from .chain import Chain
 from .conditionals import LayerDraw
+
+_MOST_LENGTHENING = 4
+_MOST_ROW_SWEEPS = 60 * 60_000  # Those of the default on 60,000 rows. Past them, the user decides whether to go on.
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class GibbsSettings(GibbsConstants):
     rows: int
     epochs: int
     joint_epochs: int
+    most_joint_epochs: int  # To which the joint stage doubles its length while the chain drifts.
     seed: int
 
     @classmethod
@@ -61,10 +68,12 @@ class GibbsSettings(GibbsConstants):
                 "use fewer hidden units, or a DBN"
             )
         sweeps = min(max(round(60 * math.sqrt(60_000 / rows)), 30), 400)
+        may_go_on = epochs is None and joint_epochs is None
         epochs = (0 if skips_layers else sweeps) if epochs is None else check_count("epochs", epochs, 0)
         joint_epochs = (epochs or sweeps) if joint_epochs is None else joint_epochs
         joint_epochs = check_count("joint_epochs", joint_epochs, 0 if epochs else 1)
-        return cls(rows=rows, epochs=epochs, joint_epochs=joint_epochs, seed=seed)
+        most = min(_MOST_LENGTHENING * sweeps, _MOST_ROW_SWEEPS // rows) if may_go_on else joint_epochs
+        return cls(rows=rows, epochs=epochs, joint_epochs=joint_epochs, most_joint_epochs=most, seed=seed)
 
 
 class Gibbs(Run):
@@ -85,36 +94,60 @@ class Gibbs(Run):
         backend = self.backend
         sweeps = self.settings.joint_epochs if layer is None else self.settings.epochs
         seed = derive_seed(self.settings.seed, name)
-        done = 0 if saved is None else saved["steps"]
-        with Bar(desc=name, total=sweeps, initial=done, unit="sweep", disable=not self.progress) as bar:
+        sweeps = sweeps if saved is None else saved["state"].get("sweeps", sweeps)
+        sweep = 0 if saved is None else saved["steps"]
+        with Bar(desc=name, total=sweeps, initial=sweep, unit="sweep", disable=not self.progress) as bar:
             if saved is None:
                 self.chain = self._start(layer, seed)
-                sums = []
+                averages = Averages()
             else:
                 self.chain = Chain.restore(backend, saved["state"])
-                sums = [each.to(precise_device(backend.device)) for each in saved["state"]["sums"]]
+                averages = Averages.restore(saved["state"], max(sweep - sweeps // 2, 1), precise_device(backend.device))
             if saved is None and self.checkpoint is not None:  # A path that cannot be written fails now.
-                self._save(name, done, self.chain.state_dict() | {"sums": sums})
-            for sweep in range(done + 1, sweeps + 1):
-                backend.reseed(derive_seed(seed, sweep, backend.processes.rank))
-                generator = torch.Generator(precise_device(backend.device)).manual_seed(derive_seed(seed, sweep))
-                log_prob, rates = self.chain.sweep(generator, layer is None or sweep > self.settings.unshrunk_sweeps)
-                kept = max(sweep - sweeps // 2, 1)  # During the burn-in, the latest draw stands alone.
-                sums = self._with_draw(sums if kept > 1 else [], rates)
+                self._save(name, sweep, self._state(averages, sweeps))
+            while sweep < sweeps and not self.is_stopped:
+                sweep += 1
+                kept = sweep - sweeps // 2
+                averages = averages if kept > 1 else Averages()  # During the burn-in, the latest draw stands alone.
+                log_prob = self._sweep(averages, seed, sweep, layer is None or sweep > self.settings.unshrunk_sweeps)
+                if layer is None and kept >= sweeps / 4 and not averages.early_count:
+                    averages.split(len(self.chain.weights))
                 bar.update()
-                is_recorded = sweep == sweeps or sweep % math.ceil(sweeps / self.settings.records) == 0
-                if (is_saved := self._is_save_due(sweep == sweeps)) or is_recorded:
-                    self._publish(layer, sums, kept)
+                is_last = sweep == sweeps
+                is_recorded = is_last or sweep % math.ceil(sweeps / self.settings.records) == 0
+                if (is_saved := self._is_save_due(is_last)) or is_recorded:
+                    self._publish(layer, averages)
                     self.model._mark_trained(name)
                 if is_recorded:
-                    used = sum(self.model.units_in_use()[slice(None) if layer is None else slice(layer, layer + 1)])
-                    score = {"log_probability_given_hidden": float(log_prob), "units_in_use": used}
-                    self._add_to_history({"stage": name, "epoch": sweep} | score)
-                    bar.set_postfix_str(f"log p(v | h) {float(log_prob):.1f}, {used} units in use", False)
+                    self._record(name, layer, sweep, log_prob, averages, bar)
+                if is_last and _is_drifting(averages) and 2 * sweeps <= self.settings.most_joint_epochs:
+                    sweeps = bar.total = 2 * sweeps  # All draws so far become the burn-in.
                 if is_saved or (self.is_stopped and self.checkpoint is not None):
-                    self._save(name, sweep, self.chain.state_dict() | {"sums": [each.cpu() for each in sums]})
-                if self.is_stopped:
-                    return
+                    self._save(name, sweep, self._state(averages, sweeps))
+        if _is_drifting(averages) and not self.is_stopped and backend.processes.is_leader:
+            warn(
+                f"the weights are still drifting after {sweeps} joint sweeps (split R-hat is {averages.rhat():.2f}), "
+                f"so weight_sd and bias_sd understate their errors; call fit again with joint_epochs={4 * sweeps} to "
+                "go on, or drop the hidden units that units_in_use() does not count"
+            )
+
+    def _sweep(self, averages: Averages, seed: int, sweep: int, shrink: bool) -> Tensor:
+        """Add one draw of each layer's weights and rates, and then of the top's biases. Returns mean log p(v | h)."""
+        self.backend.reseed(derive_seed(seed, sweep, self.backend.processes.rank))
+        generator = torch.Generator(precise_device(self.backend.device)).manual_seed(derive_seed(seed, sweep))
+        log_prob, rates = self.chain.sweep(generator, shrink)
+        averages.add([*(each.values for each in self.chain.weights), *rates, self.chain.top_bias])
+        return log_prob
+
+    def _record(self, name: str, layer: int | None, sweep: int, log_prob: Tensor, averages: Averages, bar: Bar) -> None:
+        used = sum(self.model.units_in_use()[slice(None) if layer is None else slice(layer, layer + 1)])
+        score = {"log_probability_given_hidden": float(log_prob), "units_in_use": used}
+        rhat = averages.rhat()
+        self._add_to_history({"stage": name, "epoch": sweep} | score | ({} if rhat is None else {"rhat": rhat}))
+        bar.set_postfix_str(f"log p(v | h) {float(log_prob):.1f}, {used} units in use", False)
+
+    def _state(self, averages: Averages, sweeps: int) -> dict[str, Any]:
+        return self.chain.state_dict() | averages.state_dict() | {"sweeps": sweeps}
 
     @torch.no_grad()
     def _start(self, layer: int | None, seed: int) -> Chain:
@@ -140,18 +173,12 @@ class Gibbs(Run):
             weights[0].values[:, -1] = rates.logit(0.5 / (1 + min(self.settings.rows, self.settings.layer_rows)))
         return Chain.start(backend, visible, weights, top_bias)
 
-    def _with_draw(self, sums: list[Tensor], rates: list[Tensor]) -> list[Tensor]:
-        """The sums of the draws and of their squares, for each layer's weights and rates and then the top's biases."""
-        draws = [*(each.values for each in self.chain.weights), *rates, self.chain.top_bias]
-        powers = [torch.stack([draw, draw.square()]) for draw in draws]
-        return [old + new for old, new in zip(sums, powers, strict=True)] if sums else powers
-
     @torch.no_grad()
-    def _publish(self, layer: int | None, sums: list[Tensor], count: int) -> None:
-        means = [each[0] / count for each in sums]
+    def _publish(self, layer: int | None, averages: Averages) -> None:
+        means = averages.means()
         if not all(mean.sum().isfinite() for mean in means):
             raise FloatingPointError("a draw of the weights was not finite; build the model with dtype=torch.float64")
-        sds = [((each[1] - each[0].square() / count) / max(count - 1, 1)).clamp(min=0).sqrt() for each in sums]
+        sds = averages.sds()
         layers = self.model._layers()[slice(None) if layer is None else slice(layer, layer + 1)]
         for each, mean, sd, rate in zip(layers, means, sds, means[len(layers) :], strict=False):
             for target, values in zip(
@@ -163,3 +190,7 @@ class Gibbs(Run):
         if layers[-1] is self.model.generative[-1]:
             self.model.top_bias.copy_(means[-1])
             self.model.top_bias_sd.copy_(sds[-1])
+
+
+def _is_drifting(averages: Averages) -> bool:
+    return (averages.rhat() or 1) > MOST_RHAT
