@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._resampling import effective_sample_size
+
 _MOST_REPEATS = 1_500_000  # What a default run of `fit` visits. More would only lengthen an epoch.
 
 
@@ -26,7 +28,7 @@ def counting_scale(weights: Tensor) -> float:
     Small weights, such as ones that sum to 1, are raised until they sum to their effective sample size.
     """
     total = float(weights.sum())
-    effective_size = 1 / float((weights / total).square().sum())
+    effective_size = effective_sample_size(weights.log())
     is_small = effective_size > total * (1 + 1e-9)
     return min(effective_size if is_small else total, max(len(weights), _MOST_REPEATS)) / total
 

@@ -127,8 +127,8 @@ class Gibbs(Run):
         if _is_drifting(averages) and not self.is_stopped and backend.processes.is_leader:
             warn(
                 f"the weights are still drifting after {sweeps} joint sweeps (split R-hat is {averages.rhat():.2f}), "
-                f"so weight_sd and bias_sd understate their errors; call fit again with joint_epochs={4 * sweeps} to "
-                "go on, or drop the hidden units that units_in_use() does not count"
+                "so weight_sd and bias_sd understate their errors; run more sweeps, as by calling fit again with "
+                f"joint_epochs={4 * sweeps}, or use fewer hidden units if some are not in use"
             )
 
     def _sweep(self, averages: Averages, seed: int, sweep: int, shrink: bool) -> Tensor:
