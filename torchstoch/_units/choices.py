@@ -4,9 +4,9 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, softplus
 
-from .base import Units, Weights, check_reals, softplus
+from .base import Units, Weights, check_reals
 
 _SCORED_COLUMNS = 2  # Of each row, for the pseudo-likelihood.
 _CHUNK_ENTRIES = 2**22
@@ -99,14 +99,15 @@ class Choices(Units):
         rows, width = activities.shape
         columns = self.columns(width)
         first = int(torch.randint(columns, (), generator=generator, device="cpu"))
-        scores = torch.arange(rows * _SCORED_COLUMNS, device=activities.device)
+        scored = min(_SCORED_COLUMNS, columns)
+        scores = torch.arange(rows * scored, device=activities.device)
         weights = rbm.weight.T.unflatten(0, (columns, self.size))
         biases = self._by_column(rbm.input_bias)
         codes = self._by_column(activities).argmax(-1)
         fields = linear(activities, rbm.weight, rbm.bias)
         total = 0.0
         for piece in scores.split(max(1, _CHUNK_ENTRIES // weights[0].numel())):
-            row = piece // _SCORED_COLUMNS
+            row = piece // scored
             column = (first + piece * max(1, columns // len(scores))) % columns
             code = codes[row, column]
             others = fields[row] - weights[column, code]

@@ -4,6 +4,11 @@ import torch
 from torch import Tensor
 
 
+def take_last(whole: Tensor, indices: Tensor) -> Tensor:
+    """Return `whole[..., indices]`, which written so takes five times as long on a CPU."""
+    return whole.gather(-1, indices.expand(*whole.shape[:-1], -1))
+
+
 class Partition:
     """Entry i of the last dimension belongs to the group `groups[i]`, which counts from 0."""
 
@@ -25,9 +30,9 @@ class Partition:
 
     def split(self, whole: Tensor) -> tuple[Tensor, ...]:
         if not self.is_sorted:
-            whole = whole[..., self._order_and_inverse(whole.device)[0]]
+            whole = take_last(whole, self._order_and_inverse(whole.device)[0])
         return whole.split(self.sizes, -1)
 
     def merge(self, pieces: list[Tensor]) -> Tensor:
         whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
-        return whole if self.is_sorted else whole[..., self._order_and_inverse(whole.device)[1]]
+        return whole if self.is_sorted else take_last(whole, self._order_and_inverse(whole.device)[1])
