@@ -68,6 +68,29 @@ def test_filled_gaps_keep_the_rules_and_planned_gaps_stay(model, people, draw):
     assert filled["miles"][filled["has_car"] == "yes"].notna().all()
 
 
+def test_many_whole_numbers_determine_each_other_exactly():
+    age = np.random.default_rng(0).integers(18, 90, ROWS)
+    frame = pd.DataFrame({"age": age, "born": 2024 - age, "group": [f"{each // 7 * 7}+ years" for each in age]})
+    samples = tables.sample(tables.build_model(frame, 2), 500, seed=0)
+    assert len(samples.merge(frame.drop_duplicates())) == 500
+
+
+def test_close_numbers_keep_to_their_joint_range_which_holds_nearly_all_real_rows():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=2 * ROWS)
+    frame = pd.DataFrame({"x": x, "y": np.exp(0.2 * rng.normal(size=len(x)) - x), "z": rng.normal(size=len(x))})
+    schema = tables.infer_schema(frame[:ROWS])
+    assert [rule.columns for rule in schema.rules] == [(0, 1)]
+    codes = schema.encode(frame).values
+    is_moved = (schema.encode(schema.decode(codes)).values != codes).any(1)
+    assert not is_moved[:ROWS].any()
+    assert is_moved[ROWS:].sum() <= 5
+    codes[:, 1] = codes[:, 1].roll(1)
+    repaired = schema.decode(codes)
+    assert abs(np.log(repaired["y"]) + repaired["x"]).max() < 2
+    assert (schema.encode(repaired).values == codes)[:, [0, 2]].all()
+
+
 def test_unrelated_columns_and_gaps_get_no_rules():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.random((400, 60)) < np.geomspace(0.005, 0.5, 60)).astype(float)
@@ -111,7 +134,7 @@ def test_given_cells_are_kept_or_refused_with_the_cause(model, people):
     for given, message in [
         ({"town": "c1"}, "'town', which is no column"),
         ({"city": "Atlantis"}, "'Atlantis' for 'city', which the model does not know"),
-        ({"has_car": "no", "fuel": "petrol"}, "no row of the model's table has what is given"),
+        ({"has_car": "no", "fuel": "petrol"}, "no row of the model's table is like what is given"),
     ]:
         with pytest.raises(ValueError, match=message):
             tables.sample(model, 5, given=given)

@@ -67,7 +67,9 @@ def whole_rows(model: Any, data: Data, count: int, seed: int) -> Tensor:
     data = data.take(torch.multinomial(weights, min(count, round(float(weights.sum())) + 1, len(weights))))
     if data.known is None:
         return data.values
-    return keeping_rules(model, model.impute(data.values, data.known, chains=2, seed=seed).draws[0], data.known, seed)
+    return keeping_rules(
+        model, model.impute(data.values, data.known, chains=2, steps=40, seed=seed).draws[0], data.known, seed
+    )
 
 
 def keeping_rules(model: Any, rows: Tensor, known: Tensor | None, seed: int) -> Tensor:

@@ -68,9 +68,7 @@ def _given_row(schema: Schema, given: Mapping[Any, Any]) -> tuple[Numbers, dict[
             if column.bins is not None and not column.bins.edges[0] <= value[0] <= column.bins.edges[-1]:
                 warn(f"given has {cell!r} for {name!r}, so rows are drawn as at the nearer end of its range: {column}")
     for rule in schema.rules:
-        allowed = np.array(rule.combinations)
-        wanted = row[list(rule.columns)]
-        if not (np.isnan(wanted) | (allowed == wanted) | (allowed < 0)).all(1).any():
+        if not rule.allows(np.nan_to_num(row).clip(0, 2**30).astype(np.int32), ~np.isnan(row)):
             names = [schema.names[place] for place in rule.columns if not np.isnan(row[place])]
-            raise ValueError(f"no row of the model's table has what is given for {names}; change or drop one")
+            raise ValueError(f"no row of the model's table is like what is given for {names}; change or drop one")
     return row, shown

@@ -16,6 +16,7 @@ LEAST_ROWS = 5
 FEW_VALUES = 20
 """In a column with no more than this many, each value has a bin of its own."""
 
+_MOST_COMMON_VALUES = 100  # So many also have, if none is rare.
 _MOST_PILES = 32
 _LEAST_PILE_SHARE = 0.001
 _MOST_RANK_BINS = 64
@@ -82,7 +83,8 @@ def _precision(distinct: Numbers, counts: Counts, steps: tuple[float, ...] | Non
 
 def _piles(distinct: Numbers, counts: Counts, step: float) -> NDArray[np.bool_]:
     """Return which values have far more rows than those next to them would suggest."""
-    if len(distinct) <= FEW_VALUES:
+    are_all_common = counts[counts < LEAST_ROWS].sum() < LEAST_ROWS and len(distinct) <= _MOST_COMMON_VALUES
+    if len(distinct) <= FEW_VALUES or are_all_common:
         return counts >= LEAST_ROWS
     nearness = step / np.diff(distinct)
     around = (np.append(0, counts[:-1] * nearness) + np.append(counts[1:] * nearness, 0)) / 2

@@ -64,7 +64,7 @@ class Bins:
     def _table(self) -> Numbers:
         """The lower edge, the width, the pile, its share and the slope of each bin, of shape (5, bins)."""
         edges = np.array(self.edges)
-        widths = np.diff(edges).clip(min=np.finfo(float).tiny)
+        widths = np.diff(edges).clip(min=1e-290)  # A constant column may have none.
         shares = np.divide(self.piled_rows, self.rows)
         slopes = [slope or _LEAST_SLOPE for slope in self.slopes]
         return np.array([edges[:-1], widths, [pile or 0 for pile in self.piles], shares, slopes])
@@ -74,12 +74,16 @@ class Bins:
         """Whether each bin is one value, but for a few rare ones."""
         return None not in self.piles
 
-    def scores(self) -> list[float | None]:
-        """Return the normal score of the middle of each bin, or None for a pile among other values."""
+    def normal_scores(self) -> Numbers:
+        """Return Φ⁻¹ of the share of the rows below the middle of each bin."""
         ranks = (np.cumsum(self.rows) - np.divide(self.rows, 2)) / sum(self.rows)
-        stand_apart = [pile is not None and not self.is_discrete for pile in self.piles]
-        scores = (round(NormalDist().inv_cdf(rank), 3) for rank in ranks)
-        return [None if is_apart else score for score, is_apart in zip(scores, stand_apart, strict=True)]
+        return np.array([NormalDist().inv_cdf(rank) for rank in ranks])
+
+    def places(self) -> list[float | None]:
+        """Return the score of each bin for an ordered unit. A pile among other values stands apart, and has None."""
+        is_discrete = self.is_discrete
+        pairs = zip(self.normal_scores().round(3).tolist(), self.piles, strict=True)
+        return [score if pile is None or is_discrete else None for score, pile in pairs]
 
     def codes(self, values: Numbers) -> Numbers:
         """Return the bin of each value, or NaN for NaN."""

@@ -16,7 +16,7 @@ from .binning import FEW_VALUES, LEAST_ROWS, fit_bins
 from .cells import GAPS_IN_TEXT, Cells, Label, Table
 from .column import OTHER, Column
 from .numbers import PLAIN
-from .rules import find_rules, has_dependent_gaps
+from .rule_search import find_rules, has_dependent_gaps
 from .schema import Schema
 from .times import DAY, MONTH_FORMATS, to_units
 
@@ -87,9 +87,7 @@ def _with_rules(columns: list[Column], codes: NDArray[np.int32]) -> Schema:
             codes[codes[:, place] < 0, place] = column._size
             kind = "categorical" if column.kind == "binary" else column.kind
             columns[place] = replace(column, kind=kind, can_be_empty=True)
-    empty = {place: code for place, column in enumerate(columns) if (code := column._empty_code) is not None}
-    pooled = {place: code for place, column in enumerate(columns) if (code := column._pooled_code) is not None}
-    return Schema(tuple(columns), rules=find_rules(codes, [column._size for column in columns], empty, pooled))
+    return Schema(tuple(columns), rules=find_rules(codes, columns))
 
 
 def _column(header: Label, cells: Cells, kind: str | None, rows: Any, keep_rare: bool) -> tuple[Column, Any]:

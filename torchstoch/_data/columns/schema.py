@@ -30,7 +30,7 @@ class Schema:
     """What a model remembers of its table: its `columns`, whether they are the sites of an alignment, and their rules.
 
     Attributes:
-        rules: The only combinations that some columns take, such as two that determine each other.
+        rules: What all the training rows keep to, as when one column determines another.
     """
 
     columns: tuple[Column, ...]
@@ -66,7 +66,7 @@ class Schema:
         categories: list[Any] = []
         for column, kind in zip(self.columns, kinds, strict=True):
             if column.bins is not None:
-                categories.append(column.bins.scores() + [None] * column.can_be_empty)
+                categories.append(column.bins.places() + [None] * column.can_be_empty)
             else:
                 categories.append(column._size if kind == "categorical" else None)
         return {"visible": kinds, "categories": categories}
