@@ -100,7 +100,7 @@ def repair(
     costs = np.where(is_fixed, _FIXED, 1).astype(np.int32)
     for rule in rules:
         for rows in rule._pieces(len(codes)):
-            own_costs = costs[np.ix_(rows, rule.columns)] + ((1, 0) if len(rule.columns) == 2 else 0)
+            own_costs = costs[rows][:, rule.columns] + ((1, 0) if len(rule.columns) == 2 else 0)
             distances = (rule._misses(codes, rows) * own_costs[:, None]).sum(2)
             least = distances.min(1)
             is_broken = (least > 0) & (least < _FIXED)
