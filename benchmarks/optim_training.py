@@ -28,27 +28,20 @@ STEP_SIZES = {
 }
 
 
-class MuonWithAdamW(Optimizer):
+def muon_with_adamw(model: nn.Module, lr: float) -> list[Optimizer]:
     """Muon for the hidden matrices and AdamW for the rest, at one step size."""
-
-    def __init__(self, model: nn.Module, lr: float) -> None:
-        hidden = [parameter for parameter in model.blocks.parameters() if parameter.ndim == 2]
-        rest = [parameter for parameter in model.parameters() if parameter not in set(hidden)]
-        self.parts = [Muon(hidden, lr, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"), AdamW(rest, lr, fused=True)]
-        super().__init__([group for part in self.parts for group in part.param_groups], {})
-
-    def step(self) -> None:
-        for part in self.parts:
-            part.step()
+    hidden = [parameter for parameter in model.blocks.parameters() if parameter.ndim == 2]
+    rest = [parameter for parameter in model.parameters() if parameter not in set(hidden)]
+    return [Muon(hidden, lr, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"), AdamW(rest, lr, fused=True)]
 
 
 def trained(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-OPTIMIZERS: dict[str, Callable[[nn.Module, float], Optimizer]] = {
+OPTIMIZERS: dict[str, Callable[[nn.Module, float], Optimizer | list[Optimizer]]] = {
     "AdamW": lambda model, lr: AdamW(trained(model), lr, fused=True),
-    "Muon": MuonWithAdamW,
+    "Muon": muon_with_adamw,
     "Schedule-Free": lambda model, lr: AdamWScheduleFree(trained(model), lr),
     "Prodigy": lambda model, lr: Prodigy(trained(model), lr),
     "AutoSGD": lambda model, lr: optim.AutoSGD(trained(model), lr=lr),
@@ -85,6 +78,8 @@ def run(name: str, method: str, schedule: str, lr: float, stops: tuple[int, ...]
     optimizer: Any = OPTIMIZERS[method](model, lr)
     if schedule == "averaged":
         optimizer = optim.PostHocAveraging(optimizer)
+    elif isinstance(optimizer, list):  # With no decay, the average is the iterate.
+        optimizer = optim.ExponentialAveraging(optimizer, decay=0)
     warmup = max(10, task.steps // 50)
     scheduler = LambdaLR(optimizer, partial(step_factor, schedule=schedule, steps=stops[-1] or 1, warmup=warmup))
     losses = []

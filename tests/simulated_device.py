@@ -23,6 +23,7 @@ from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchstoch import _cuda_graphs
+from torchstoch.optim import _triton
 
 CPU = torch.device("cpu")
 _Generator = torch.Generator
@@ -63,6 +64,22 @@ class Generator(_Generator, metaclass=_AnyGenerator):
         return self._device
 
 
+class Stream:
+    """Work is done at once, so it only notes what it was told to wait for."""
+
+    def __init__(self, gpu):
+        self.device = gpu.device
+        self.awaited = []
+
+    def wait_stream(self, stream):
+        self.awaited.append(stream)
+
+    wait_event = wait_stream
+
+    def record_event(self):
+        return SimpleNamespace(synchronize=lambda: None)
+
+
 class SimulatedDevice:
     """While this is entered there is one device of this `kind`, which is "cuda", or "mps" and has no float64.
 
@@ -85,6 +102,7 @@ class SimulatedDevice:
         self.sync_debug_mode = 0
         self.graph = None  # The one that is being captured.
         self.workspaces = {}  # The pool that holds cuBLAS's, for each stream.
+        self.main_stream = Stream(self)
         self.is_placing = False  # Whether the call in progress makes its new tensors on the device.
         self.reset_counts()
 
@@ -150,6 +168,7 @@ class SimulatedDevice:
         self._stack = ExitStack()
         patch = self._stack.enter_context(pytest.MonkeyPatch.context())
         patch.setattr(torch, "Generator", Generator)
+        patch.setattr(_triton, "_memory", lambda: None)  # The optimizers' kernels wait for `with_optimizer_kernels`.
         patch.setattr(_cuda_graphs, "_capture_stream", cache(_cuda_graphs._capture_stream.__wrapped__))
         patch.setattr(torch, "set_default_device", lambda device: setattr(self, "default_device", device))
         patch.setattr(torch, "get_default_device", lambda: torch.device(self.default_device or "cpu"))
@@ -204,7 +223,8 @@ class SimulatedDevice:
             "get_sync_debug_mode": lambda: self.sync_debug_mode,
             "set_sync_debug_mode": lambda mode: setattr(self, "sync_debug_mode", mode),
             "default_generators": (self.generator,),
-            "Stream": lambda device=None: object(),
+            "Stream": lambda device=None: Stream(self),
+            "current_stream": lambda device=None: self.main_stream,
             "stream": nullcontext,
             "is_current_stream_capturing": lambda: self.graph is not None,
             "CUDAGraph": lambda: Graph(self),
@@ -230,6 +250,29 @@ class SimulatedDevice:
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Launcher, "__call__", launch)
+            yield self
+
+    @contextmanager
+    def with_optimizer_kernels(self):
+        """Within this block the optimizers take their Triton kernels, in the interpreter, after their first checks."""
+        from torchstoch._kernels.optim.cuda import table
+
+        def launch(kernel, programs, *arguments, **constants):
+            def run(*arguments, **constants):
+                if not self.is_dry and self.graph is None:  # A capture could not undo what is written through a table.
+                    kernel[programs,](*arguments, **constants)
+
+            with self.unobserved():
+                tensors = list(tensors_in(arguments))
+                if not all(map(is_marked, tensors)):
+                    raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+                if programs:
+                    self.launch(run, arguments, constants, tensors)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(table, "launch", launch)
+            patch.setattr(_triton, "_memory", lambda: "cpu")
+            patch.setattr(_triton, "_can_launch", lambda: True)
             yield self
 
 
@@ -260,6 +303,11 @@ class _Calls(TorchFunctionMode):
             return function(*arguments, **options)
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._move(name, *arguments, **options)
+        if options.pop("pin_memory", False):
+            pinned = self.__torch_function__(function, types, arguments, options)
+            vars(storage_of(pinned)).pop("is_simulated", None)
+            storage_of(pinned).is_simulated_pinned = True
+            return pinned
         tensors = list(tensors_in(arguments[0] if name == "__deepcopy__" else [arguments, options]))
         is_on_device = any(map(is_marked, tensors))
         if is_on_device and name in ("numpy", "__array__", "tolist"):
@@ -267,7 +315,8 @@ class _Calls(TorchFunctionMode):
                 raise TypeError(f"can't convert {self.gpu.device} device type tensor to numpy. Use Tensor.cpu() first.")
             return function(self._move("cpu", arguments[0]), *arguments[1:], **options)
         if name == "copy_" and is_marked(arguments[0]) != is_marked(arguments[1]):
-            self.gpu.copy_across(not options.get("non_blocking"), is_marked(arguments[0]))
+            is_safe = is_marked(arguments[0]) or hasattr(storage_of(arguments[0]), "is_simulated_pinned")
+            self.gpu.copy_across(not options.get("non_blocking"), is_safe)
             with torch._C._DisableTorchDispatch():
                 return function(*arguments, **options)
         if is_on_device and name == "one_hot" and len(arguments) == 2:  # Only a CPU reads the labels to check them.

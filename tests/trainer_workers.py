@@ -52,7 +52,7 @@ def assert_is_the_average(state, iterates):
     torch.testing.assert_close(state["layers.1.running_mean"], state["layers.0.weight"] @ INPUTS[:96].mean(0))
 
 
-def run_lightning(folder, name="Polyak", callbacks=None, resume=None, **options):
+def run_lightning(folder, name="Polyak", callbacks=None, resume=None, shard=None, **options):
     """Two epochs of 6 steps, each of two batches. Returns the module, which has its `iterates` and its `scores`."""
     import lightning
 
@@ -66,6 +66,8 @@ def run_lightning(folder, name="Polyak", callbacks=None, resume=None, **options)
             self.scores = {}
 
         forward = Net.forward
+        if shard:
+            configure_model = shard
 
         def configure_optimizers(self):
             self.optimizer = OPTIMIZERS[name](self.parameters())
@@ -100,7 +102,7 @@ def run_lightning(folder, name="Polyak", callbacks=None, resume=None, **options)
     return module
 
 
-def run_transformers(folder, name="Polyak", callbacks=None, resume=None, **options):
+def run_transformers(folder, name="Polyak", callbacks=None, resume=None, builds_optimizer=False, **options):
     """The same. `callbacks` is a function of the trainer. Returns the trainer, which has its `iterates`."""
     import transformers
 
@@ -115,17 +117,24 @@ def run_transformers(folder, name="Polyak", callbacks=None, resume=None, **optio
         "eval_steps": 3,
         "save_steps": 4,
         "lr_scheduler_type": "constant",
+        "use_cpu": True,
     }
-    arguments = transformers.TrainingArguments(
-        folder, use_cpu=True, disable_tqdm=True, report_to=[], **(settings | options)
-    )
+    arguments = transformers.TrainingArguments(folder, disable_tqdm=True, report_to=[], **(settings | options))
     net = Net(seed=int(resume is not None))
-    optimizer = OPTIMIZERS[name](net.parameters())
-    trainer = transformers.Trainer(
-        net, arguments, train_dataset=TRAINING, eval_dataset=VALIDATION, optimizers=(optimizer, None)
-    )
-    trainer.iterates = []
-    optimizer.register_step_post_hook(lambda *_: trainer.iterates.append(snapshot(net)))
+    data = {"train_dataset": TRAINING, "eval_dataset": VALIDATION}
+    if builds_optimizer:
+
+        class Trainer(transformers.Trainer):
+            def create_optimizer(self, model=None):
+                self.optimizer = self.optimizer or OPTIMIZERS[name](self.model.parameters())
+                return self.optimizer
+
+        trainer = Trainer(net, arguments, **data)
+    else:
+        optimizer = OPTIMIZERS[name](net.parameters())
+        trainer = transformers.Trainer(net, arguments, **data, optimizers=(optimizer, None))
+        trainer.iterates = []
+        optimizer.register_step_post_hook(lambda *_: trainer.iterates.append(snapshot(net)))
     for callback in [AveragingCallback()] if callbacks is None else callbacks(trainer):
         trainer.add_callback(callback)
     trainer.train(resume_from_checkpoint=resume and str(resume))

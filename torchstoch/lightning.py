@@ -1,5 +1,6 @@
 """Averaging under Lightning's `Trainer`. It needs the extra: `pip install torchstoch[lightning]`."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from ._warn import warn
 from .optim._averaging.batch_norm import call_on_batch
+from .optim._isolation import restored_attributes
 from .optim._trainers.forward_check import ForwardCheck
 from .optim._trainers.showing import Showing, Validation, check_batches, find_averagers
 
@@ -28,6 +30,7 @@ class AveragingCallback(Callback):
             training loader. With an iterable dataset or several loaders, give the batches themselves.
         forward: A function of the module and a batch that runs the module for that purpose. By default the module is
             called on the inputs of the batch, as in `PolyakAveraging.eval`, with a warning if `training_step` differs.
+            A module with no `forward` runs its `training_step`, which then logs nothing.
         choose_length: A function of the module and a validation batch that returns the loss. With it, a
             `PostHocAveraging` picks its best length before each validation and checkpoint, and logs it as
             "average_length".
@@ -59,18 +62,20 @@ class AveragingCallback(Callback):
                 raise ValueError("choose_length needs validation data; give fit a loader, or pass validation_batches=")
             loss = partial(_run_on_batch, trainer, self._loss)
             validation = Validation(loss, self._validation_batches, partial(_validation_loader, trainer))
-        forward = partial(_run_on_batch, trainer, self._forward or call_on_batch)
+        has_forward = is_overridden("forward", pl_module)
+        forward = partial(_run_on_batch, trainer, self._forward or (call_on_batch if has_forward else _training_step))
         optimizers = find_averagers(trainer.optimizers)
         showing = Showing(pl_module, optimizers, self._batches, lambda: trainer.train_dataloader, forward, validation)
         showing.note_frozen_layers()
         showing.check_loader()
-        if showing.needs_refresh and self._forward is None and not is_overridden("forward", pl_module):
+        needs_default = showing.needs_refresh and self._forward is None
+        if needs_default and not has_forward and not pl_module.automatic_optimization:
             raise ValueError(
-                "the module has BatchNorm but no forward, so its statistics cannot be measured; "
-                "pass forward=lambda module, batch: ... to AveragingCallback"
+                "the module has BatchNorm but no forward, and its training_step would step the optimizer, so its "
+                "statistics cannot be measured; pass forward=lambda module, batch: ... to AveragingCallback"
             )
         self._showing = showing
-        self._needs_check = showing.needs_refresh and self._forward is None and isinstance(self._batches, int)
+        self._needs_check = needs_default and has_forward and isinstance(self._batches, int)
         # Lightning has no hook before it reads the weights for a checkpoint, and none at all if it saves only them.
         vars(trainer)["save_checkpoint"] = partial(self._save_average, trainer, showing, trainer.save_checkpoint)
 
@@ -127,6 +132,7 @@ class AveragingCallback(Callback):
     def _save_average(trainer: Trainer, showing: Showing, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         was_shown = showing.is_shown
         showing.show(trainer.global_step)
+        showing.prepare_to_save()
         try:
             save(*args, **kwargs)
         finally:
@@ -140,6 +146,14 @@ def _validation_loader(trainer: Trainer) -> Any:
     loaders = trainer.val_dataloaders
     loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
     return loaders[0] if isinstance(loaders, list | tuple) and isinstance(loaders[0], DataLoader) else loaders
+
+
+def _training_step(module: LightningModule, batch: Any) -> None:
+    """Run it for BatchNorm's sake alone, so that it leaves no trace in the logs, the metrics or the module."""
+    with restored_attributes(module):
+        vars(module).update(dict.fromkeys(("log", "log_dict"), lambda *_, **__: None))
+        takes_index = len(inspect.signature(module.training_step).parameters) > 1
+        module.training_step(batch, *[0] * takes_index)
 
 
 def _run_on_batch(trainer: Trainer, function: Callable[[Any, Any], Any], module: Any, batch: Any) -> Any:

@@ -1,14 +1,15 @@
 """Averaging under the `Trainer` of Transformers. It needs the extra: `pip install torchstoch[transformers]`."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import CallbackHandler
 
 from .optim._averaging.batch_norm import call_on_batch
-from .optim._trainers.showing import Showing, Validation, check_batches, find_averagers, has_other_processes
+from .optim._isolation import live_objects, subclasses
+from .optim._trainers.showing import Showing, Validation, check_batches, find_averagers
 
 __all__ = ["AveragingCallback"]
 
@@ -16,8 +17,9 @@ __all__ = ["AveragingCallback"]
 class AveragingCallback(TrainerCallback):
     """Makes evaluation, every checkpoint, the best model and the final model use the optimizer's average.
 
-    The trainer must be given an averaging wrapper or `AutoSGD`, as `optimizers=(optimizer, None)`. Training goes on
-    from the iterate, which checkpoints hold in the optimizer's state, so resuming is exact.
+    The trainer must be given an averaging wrapper or `AutoSGD`, as `optimizers=(optimizer, None)`, or under FSDP2 and
+    DeepSpeed by a `create_optimizer` of your own. Training goes on from the iterate, which checkpoints
+    hold in the optimizer's state, so resuming is exact.
 
     Args:
         batches: If the model has BatchNorm, its statistics are measured for the average on this many batches of the
@@ -42,8 +44,6 @@ class AveragingCallback(TrainerCallback):
         if choose_length is not None:
             self._validation = _validation_by(choose_length, check_batches("validation_batches", validation_batches))
         self._showing: Showing
-        self._hook: Any = None
-        self._is_between_steps = False
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **run: Any) -> None:
         optimizers = find_averagers([run["optimizer"]])
@@ -52,59 +52,55 @@ class AveragingCallback(TrainerCallback):
             run["model"], optimizers, self._batches, lambda: loader, self._forward, self._validation
         )
         self._showing.check_loader()
-        self._remove_hook()  # A run that raised has left its own.
-        self._hook = run["model"].register_state_dict_pre_hook(_Hook(partial(self._before_saving, state)))
+        # A callback is not told of the others. The list is replaced, since the trainer is going through it.
+        for handler in live_objects(subclasses(CallbackHandler)):
+            if self in getattr(handler, "callbacks", ()):
+                others = [each for each in handler.callbacks if not isinstance(each, _LastWord)]
+                handler.callbacks = [*others, _LastWord(self)]
         if args.eval_on_start:
             self._showing.show(state.global_step)
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **run: Any) -> None:
-        self._is_between_steps = False
         self._showing.hide()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **run: Any) -> None:
-        self._is_between_steps = True
         self._showing.note_frozen_layers()
-        if control.should_evaluate or control.should_save:
-            self._showing.show(state.global_step)
+        self._show_if_asked(state, control)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **run: Any) -> None:
         # The best model is loaded before `on_train_end`. The average must be in by then, or a later evaluation would
         # swap it in over the best model.
-        if control.should_evaluate or control.should_save or args.load_best_model_at_end:
+        if args.load_best_model_at_end:
             self._showing.show(state.global_step)
+        self._show_if_asked(state, control)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **run: Any) -> None:
-        self._remove_hook()
         self._showing.show(state.global_step)
 
-    def _before_saving(self, state: TrainerState) -> None:
-        """Catch a checkpoint that a later callback has asked for, of which `on_step_end` could not know."""
-        # After an evaluation that it asked for, the trainer has swapped the average in: save what was scored.
-        if not self._is_between_steps or self._showing.is_swapped:
-            return
-        if has_other_processes():  # Only one of them saves, so nothing may wait for the others.
-            self._showing.optimizers[0].eval(self._showing.model)
-        else:
+    def _show_if_asked(self, state: TrainerState, control: TrainerControl) -> None:
+        if control.should_evaluate or control.should_save:
             self._showing.show(state.global_step)
 
-    def _remove_hook(self) -> None:
-        self._is_between_steps = False
-        if self._hook is not None:
-            self._hook.remove()
 
+class _LastWord(TrainerCallback):
+    """Runs after all other callbacks, any of which may have asked for an evaluation or a checkpoint."""
 
-class _Hook:
-    """A hook that does nothing in a copy of the model, and does not take the trainer along into it."""
+    def __init__(self, callback: AveragingCallback) -> None:
+        self.callback = callback
+        self.is_training = True
 
-    def __init__(self, action: Callable[[], None] | None = None) -> None:
-        self.action = action
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **run: Any) -> None:
+        if self.is_training:
+            self.callback._show_if_asked(state, control)
 
-    def __call__(self, *_: Any) -> None:
-        if self.action is not None:
-            self.action()
+    on_epoch_end = on_log = on_step_end
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **run: Any) -> None:
+        if self.is_training:
+            self.callback._showing.prepare_to_save()
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **run: Any) -> None:
+        self.is_training = False
 
 
 def _validation_by(trainer: Trainer, batches: int | list[Any]) -> Validation:

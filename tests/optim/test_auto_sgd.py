@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from optimizers import PARTS, assert_identical, loss_of, new_model, outcome, train, weights
+from simulated_device import SimulatedDevice
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
@@ -288,3 +289,63 @@ def test_the_state_of_the_first_release_goes_on(distributed, tmp_path):
     assert (ours - theirs).norm() < 0.2 * theirs.norm()
     train(model, optimizer, range(151, 300))
     assert sum(loss_of(model, index).item() for index in range(PARTS)) < 1.1 * saved["loss"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("capturable", [False, True])
+def test_a_look_at_the_state_before_the_weights_are_loaded_changes_nothing(capturable):
+    results = []
+    for looks in (False, True):
+        model = new_model(seed=1)
+        optimizer = AutoSGD(model.parameters(), capturable=capturable)
+        if looks:
+            optimizer.load_state_dict(optimizer.state_dict())
+            set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
+        model.load_state_dict(new_model().state_dict())
+        train(model, optimizer, range(20))
+        results.append(outcome(model, optimizer))
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+@pytest.mark.parametrize("company", [1, 2**16])  # Only a large model is given to the fused kernel.
+def test_weights_that_a_hook_clamps_stay_clamped_in_eval_and_after_resuming(company, capturable):
+    def build():
+        parameters = nn.ParameterList([torch.full((2,), 0.5), torch.zeros(company)])
+        optimizer = AutoSGD(parameters, capturable=capturable)
+        optimizer.register_step_post_hook(lambda *_: parameters[0].data.clamp_(0, 1))
+        return parameters, optimizer
+
+    parameters, optimizer = build()
+    clamped, free = parameters
+    for _ in range(60):
+        clamped.grad = clamped.detach() - torch.tensor([300.0, -200.0])
+        free.grad = free.detach() - 1 - 0.1 * torch.randn(company)
+        optimizer.step()
+    found = outcome(parameters, optimizer)
+    assert found[0].tolist() == found[2].tolist() == [1, 0]
+    assert not torch.equal(found[1], found[3])
+    assert optimizer.step_size < 100  # If the clamped weights kept their vote in the search, it would reach 1e13.
+    twins, resumed = build()
+    twins.load_state_dict(parameters.state_dict())
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_identical(outcome(twins, resumed), found)
+    assert resumed.state[twins[0]]["size"] == optimizer.state[clamped]["size"] > 0
+
+
+def test_the_plain_path_off_the_host_equals_the_one_on_it_however_it_is_cut():
+    def run(device):
+        torch.manual_seed(0)
+        shapes = [(3, 40_000), (50,), (), (20, 30)]
+        parameters = nn.ParameterList(torch.randn(shape).to(device) for shape in shapes)
+        optimizer = AutoSGD(parameters, weight_decay=0.1)
+        for _ in range(14):
+            for parameter in parameters:
+                parameter.grad = parameter.detach() - 1 + torch.randn(parameter.shape).to(device)
+            optimizer.step()
+        return [each.cpu() for each in outcome(parameters, optimizer)]
+
+    with SimulatedDevice():
+        found = run("cuda")
+    torch.testing.assert_close(found, run("cpu"), rtol=0, atol=1e-4)
+    assert not torch.equal(found[1], found[5])

@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from enumeration import MOST_STANDARD_ERRORS
 from optimizers import WRAPPERS, assert_identical, loss_of, new_model, outcome, reference, train, weights
 from torch import nn
 
@@ -233,3 +234,32 @@ def test_update_average_after_the_rules_step_equals_the_wrappers_step(name):
         train(model, rule, [index])
         optimizer.update_average()
     assert_identical(outcome(model, optimizer), reference(name, 8))
+
+
+def test_a_bfloat16_average_is_half_the_size_and_does_not_stall():
+    weight = nn.Parameter(torch.ones(20_000))
+    optimizer = ExponentialAveraging(torch.optim.SGD([weight]), decay=0.9999, dtype=torch.bfloat16)
+    optimizer.step()
+    entry = optimizer.state[weight]
+    entry["average_mass"] = 1e4  # As after a long run, so each change is 1/78 of the gap between two numbers.
+    weight.data.fill_(2)
+    random_state = torch.get_rng_state()
+    for _ in range(1000):
+        optimizer.step()
+    average = entry["average_aside"]
+    assert average.nbytes == weight.nbytes / 2
+    error = average.double() - (2 - 0.9999**1000)
+    assert error.mean().abs() < MOST_STANDARD_ERRORS * error.std() / len(error) ** 0.5 < 0.001
+    assert_identical(torch.get_rng_state(), random_state)
+
+
+def test_rounding_does_not_depend_on_how_a_tensor_is_cut_into_chunks():
+    results = []
+    for company in (1, 3_000_000):
+        torch.manual_seed(0)
+        weight = nn.Parameter(torch.randn(2, 300, 301).permute(1, 2, 0))
+        optimizer = PolyakAveraging(torch.optim.SGD([weight, nn.Parameter(torch.zeros(company))]), dtype=torch.bfloat16)
+        optimizer.step()
+        results.append(optimizer.state[weight]["average_aside"])
+    assert_identical(*results)
+    assert 0.2 < (results[0] != weight.bfloat16()).float().mean() < 0.3  # A quarter go to the farther neighbour.

@@ -137,18 +137,17 @@ def test_transformers_saves_the_average_when_a_later_callback_asks(tmp_path):
 
 
 @pytest.mark.parametrize("request_of_other", ["should_evaluate", "should_save"])
-def test_transformers_ends_on_a_fresh_average_when_a_later_callback_stops_it(request_of_other, tmp_path, monkeypatch):
+def test_transformers_ends_on_a_fresh_average_when_a_later_callback_stops_it(request_of_other, tmp_path):
     class StopAtSeven(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             if state.global_step == 7:
                 control.should_training_stop = True
                 setattr(control, request_of_other, True)
 
-    # If the process that saves skipped the last refresh, the others would wait in it for ever.
-    monkeypatch.setattr("torchstoch.transformers.has_other_processes", lambda: True)
-    with pytest.warns(UserWarning, match="statistics are those of the iterate"):
-        trainer = run_transformers(tmp_path, callbacks=lambda _: [ForTransformers(), StopAtSeven()])
+    trainer = run_transformers(tmp_path, callbacks=lambda _: [ForTransformers(), StopAtSeven()])
     assert len(trainer.iterates) == 7
+    if request_of_other == "should_evaluate":
+        assert scores_of(trainer)[7] == pytest.approx(validation_loss(trainer.model.state_dict()))
     assert_is_the_average(trainer.model.state_dict(), trainer.iterates)
 
 

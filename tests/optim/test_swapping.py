@@ -8,8 +8,10 @@ from collections import namedtuple
 import pytest
 import torch
 from optimizers import WRAPPERS, assert_identical, loss_of, new_model, outcome, reference, train, weights
+from simulated_device import SimulatedDevice
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 from torchstoch.optim import AutoSGD, DecayingSGD, ExponentialAveraging, PolyakAveraging, PostHocAveraging
 
@@ -208,3 +210,87 @@ def test_an_average_on_the_cpu_equals_one_beside_the_weights(wrapper, device):
         train(model, optimizer, range(20))
         results.append(outcome(model, optimizer))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("name", AVERAGERS)
+def test_a_model_that_the_optimizer_does_not_train_is_refused(name):
+    model, optimizer = trained(name)
+    with pytest.raises(ValueError, match="none of this optimizer's parameters"), optimizer.averaged(new_model()):
+        pass
+    assert_identical(outcome(model, optimizer), reference(name, 8))
+
+
+@pytest.mark.parametrize("name", AVERAGERS)
+def test_copies_in_place_of_the_models_parameters_are_refused_before_the_first_step(name):
+    model = new_model()
+    optimizer = AVERAGERS[name](model.parameters())
+    optimizer.param_groups[0]["params"] = masters = [each.detach().clone() for each in model.parameters()]
+    for master in masters:
+        master.grad = torch.ones_like(master)
+    with pytest.raises(ValueError, match="would never reach the model"):
+        optimizer.step()
+    assert_identical(masters, weights(model))
+
+
+@pytest.mark.parametrize("length", [6, 2**16])  # Only a large model is given to the kernels.
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["Exponential(SGD)", "Weighted(DecayingSGD)", "PostHoc(DecayingSGD)", "AutoSGD"])
+def test_a_parameter_that_holds_infinities_keeps_them(name, dtype, length):
+    results = []
+    for masked in (-torch.inf, 0):
+        weight = nn.Parameter(torch.ones(length, dtype=dtype))
+        weight.data[0] = masked
+        optimizer = AVERAGERS[name]([weight])
+        for _ in range(12):
+            weight.grad = weight.detach().nan_to_num(neginf=0)
+            optimizer.step()
+        with optimizer.averaged():
+            assert weight[0] == masked
+            results.append(weight.detach()[1:].clone())
+    assert_identical(*results)
+    assert results[0][0] < 1
+
+
+@pytest.mark.parametrize("wrapper", [ExponentialAveraging, PostHocAveraging])
+@pytest.mark.parametrize("has_closure", [False, True])
+def test_an_average_on_the_cpu_is_copied_on_a_second_stream_and_the_host_never_waits(wrapper, has_closure):
+    def run(**options):
+        model = new_model().cuda()
+        optimizer = wrapper(torch.optim.SGD(model.parameters(), 0.1, foreach=False), **options)
+
+        def closure():
+            awaited.append(len(gpu.main_stream.awaited))
+            for parameter in model.parameters():
+                parameter.grad = parameter.detach().sin()
+
+        for index in range(6):
+            if index == 1:
+                gpu.reset_counts()
+            optimizer.step(closure if has_closure else closure())
+        return gpu.waits, outcome(model, optimizer)
+
+    with SimulatedDevice() as gpu:
+        awaited = []
+        waits, found = run(device="cpu")
+        assert waits == 0
+        assert awaited == [0, 0, 1, 2, 3, 4]  # The device waits for a copy only after the next gradient.
+        torch.testing.assert_close(found, run()[1])
+
+
+@pytest.mark.parametrize("wrapper", [ExponentialAveraging, PostHocAveraging])
+def test_an_average_on_the_cpu_resumes_from_a_full_state_dict_and_stays_there(wrapper):
+    def build():
+        model = new_model().cuda()
+        return model, wrapper(torch.optim.SGD(model.parameters(), 0.1, 0.5, foreach=False), device="cpu")
+
+    with SimulatedDevice():
+        (model, optimizer), (resumed_model, resumed) = build(), build()
+        train(model, optimizer, range(4))
+        resumed_model.load_state_dict(model.state_dict())
+        saved = copy.deepcopy(get_optimizer_state_dict(model, optimizer))
+        set_optimizer_state_dict(resumed_model, resumed, saved, options=StateDictOptions(full_state_dict=True))
+        entry = resumed.state[resumed_model[0].weight]
+        assert {key for key, each in entry.items() if torch.is_tensor(each) and each.is_cuda} == {"momentum_buffer"}
+        for pair in ((model, optimizer), (resumed_model, resumed)):
+            train(*pair, range(4, 7))
+        assert_identical(outcome(resumed_model, resumed), outcome(model, optimizer))

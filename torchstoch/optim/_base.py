@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from torch.optim.optimizer import Optimizer
 from .._checks import check_number
 from .._warn import warn
 from ._fused import Blends
-from ._pytorch import eager, hooks, is_watched
+from ._pytorch import eager, hooks, is_capturing, is_watched
 from ._scalars import Scalar, on_device
+from ._shards import sharded_like
 
 Closure = Callable[[], Any]
 Entry = dict[str, Any]
@@ -28,10 +29,31 @@ _COUNTS = {"step": int, "mass": float, "size": float}
 class BaseOptimizer(Optimizer):
     """An optimizer with only tensors and plain values in its state, all of it per parameter or per group."""
 
-    # This describes the process and not the run, so it is no part of `state_dict`.
-    capturable = False
-    _is_stepping = False
-    _is_captured = False
+    capturable: bool  # This describes the process and not the run, so it is no part of `state_dict`.
+    _is_stepping: bool
+    _is_captured: bool
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        optimizer = super().__new__(cls)
+        vars(optimizer).update(cls._initial_attributes())
+        return optimizer
+
+    @classmethod
+    def _initial_attributes(cls) -> dict[str, Any]:
+        """Return what a new or unpickled optimizer starts with. On the class, a proxy would read these as its own."""
+        return {"capturable": False, "_is_stepping": False, "_is_captured": False}
+
+    def _without_proxy(self) -> Self:
+        """Lightning and Fabric hand out proxies that inherit an optimizer's methods, and forward only its reads."""
+        return vars(self).get("_optimizer", self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        real = self._without_proxy()
+        # A scheduler patches `step` on whichever of the two it is given.
+        if real is not self and name in vars(real) and name != "step":
+            setattr(real, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -105,6 +127,8 @@ class BaseOptimizer(Optimizer):
                         f"state_dict has '{key}' of shape {tuple(value.shape)} for a parameter of shape "
                         f"{tuple(parameter.shape)}; it belongs to another model"
                     )
+                # PyTorch cuts a full state dict only where the optimizer that it loads into has a tensor already.
+                value = sharded_like(value, parameter) if value.ndim == parameter.ndim else value
                 copied[key] = value.to(device, copy=True)
         return copied
 
@@ -199,10 +223,3 @@ def refuse_start_in_graph() -> None:
             "each replay of this CUDA graph would set the optimizer's state back to its start; "
             "take a step with every parameter before the capture"
         )
-
-
-def is_capturing() -> bool:
-    """Return whether a CUDA graph is being recorded."""
-    if torch.compiler.is_compiling() or not torch.cuda.is_initialized():
-        return False
-    return torch.cuda.is_current_stream_capturing()

@@ -1,8 +1,11 @@
-"""Blocks that may run a model, and leave it as they found it."""
+"""Blocks that may run a model and leave it as they found it, and the search for a model that was not passed."""
 
+import gc
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +16,11 @@ from ._tensors import forked_random_state
 
 
 @contextmanager
-def restored_buffers(model: nn.Module) -> Iterator[None]:
+def restored_buffers(model: nn.Module, spared: Collection[nn.Module] = ()) -> Iterator[None]:
     saved = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
+        if module not in spared
         for name, buffer in module.named_buffers(recurse=False)
     ]
     try:
@@ -51,14 +55,48 @@ def fixed_random_state(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def acts_on_modes(kind: type[nn.Module]) -> bool:
+    """Return whether such a module does more in `train` or `eval` than set a flag, as by merging or caching weights."""
+    return not all(getattr(method, "__module__", "").startswith("torch.") for method in (kind.train, kind.eval))
+
+
+def read_modes(model: nn.Module) -> dict[nn.Module, bool]:
+    return {module: module.training for module in model.modules()}
+
+
+def set_modes(modes: Mapping[nn.Module, bool]) -> None:
+    """Put each module in its mode. They must come in order from the outside in."""
+    for module, training in modes.items():
+        if module.training != training and acts_on_modes(type(module)):
+            (module.train if training else module.eval)()
+        module.training = training
+
+
 @contextmanager
 def restored_modes(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
+    modes = read_modes(model)
     try:
         yield
     finally:
-        for module, training in modes.items():
-            module.training = training
+        set_modes(modes)
+
+
+@contextmanager
+def restored_attributes(model: nn.Module) -> Iterator[None]:
+    """Restore the modules' plain attributes, such as counters, lists of outputs and the sums of metrics."""
+    saved = {module: dict(vars(module)) for module in model.modules()}
+    for module, attributes in saved.items():
+        for name, value in attributes.items():
+            if isinstance(value, Tensor):
+                vars(module)[name] = value.clone()
+            elif isinstance(value, list | dict | set) and not name.startswith("_"):
+                vars(module)[name] = copy(value)
+    try:
+        yield
+    finally:
+        for module, attributes in saved.items():
+            vars(module).clear()
+            vars(module).update(attributes)
 
 
 @contextmanager
@@ -73,3 +111,12 @@ def restored_model(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             for parameter, value, gradient in saved:
                 parameter.copy_(value).grad = gradient
+
+
+def subclasses(base: type) -> set[type]:
+    return {base}.union(*map(subclasses, type.__subclasses__(base)))
+
+
+def live_objects(kinds: set[type]) -> list[Any]:
+    """Return every object of just these classes. It looks through all that live, which can take a tenth of a second."""
+    return [each for each in gc.get_objects() if type(each) in kinds] if kinds else []

@@ -76,7 +76,7 @@ def search_step_size(
         def score(exponent: float) -> float:
             bar.update()
             with restored_model(model), private_rng(seed, device):
-                return _trial(make_optimizer(10**exponent), loss, batches, seed, device)
+                return _trial(make_optimizer(10**exponent), model, loss, batches, seed)
 
         with restored_model(model):
             untrained = _mean_loss(loss, batches, seed, device)
@@ -95,7 +95,9 @@ def _choose_batches(data: Any, fraction: float, batch_size: int, seed: int) -> l
     return [default_collate([data[index] for index in batch.tolist()]) for batch in picks.split(batch_size)]
 
 
-def _trial(optimizer: Any, loss: Callable[[Any], Tensor], batches: list[Any], seed: int, device: torch.device) -> float:
+def _trial(optimizer: Any, model: nn.Module, loss: Callable[[Any], Tensor], batches: list[Any], seed: int) -> float:
+    device = next(model.parameters()).device
+
     def closure(batch: Any) -> Tensor:
         optimizer.zero_grad()
         value = loss(batch)
@@ -114,7 +116,7 @@ def _trial(optimizer: Any, loss: Callable[[Any], Tensor], batches: list[Any], se
                 if not math.isfinite(optimizer.step(partial(closure, batch)).item()):
                     return math.inf
         if isinstance(optimizer, Averager):
-            optimizer._swap_in(None)  # The loss is taken in training mode, so BatchNorm's statistics play no part.
+            optimizer._swap_in(model)  # The loss is taken in training mode, so BatchNorm's statistics play no part.
         elif hasattr(optimizer, "eval"):
             optimizer.eval()
         return _mean_loss(loss, batches, seed, device)

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from .._checks import has_values
 from ._scalars import Scalar
+from ._shards import whole
 
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
@@ -31,28 +31,9 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """Gather a sharded tensor. Every process must call this."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def sharded_like(tensor: Tensor, like: Tensor) -> Tensor:
-    """Return a tensor that every process holds whole, cut into shards if `like` is."""
-    if not hasattr(like, "device_mesh"):
-        return tensor
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)  # type: ignore[attr-defined]
-
-
-def checksum(tensor: Tensor) -> int:
-    """Return the sum of the tensor's bit patterns, which is the same on every device and is not upset by NaN."""
-    real = as_real(whole(tensor.detach()))
-    real = real if real.layout == torch.strided else real.to_dense()
-    if not has_values(real):
-        return 0
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.element_size()]
-    return int(real.view(integers).sum(dtype=integers if real.element_size() > 2 else torch.int32))
+def without_infinities(tensor: Tensor) -> Tensor:
+    """Return a copy with 0 for each infinity. A parameter may hold those as a mask, and no sum should count them."""
+    return tensor.nan_to_num(torch.nan, 0, 0)
 
 
 def add_scaled_(tensor: Tensor, other: Tensor, scale: Scalar) -> Tensor:

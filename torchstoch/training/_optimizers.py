@@ -55,7 +55,8 @@ def describe(optimizer: Optimizer) -> str:
         return ", ".join(shown)
 
     *wrappers, rule = _layers(optimizer)
-    groups = (settings({name: group[name] for name in group if name != "params"}) for group in rule.param_groups)
+    hidden = ("params", *(wrapper._prefix for wrapper in wrappers if isinstance(wrapper, Wrapper)))
+    groups = (settings({key: group[key] for key in group if not key.startswith(hidden)}) for group in rule.param_groups)
     text = f"{type(rule).__name__}({'; '.join(groups)})"
     for wrapper in reversed(wrappers):
         own = settings({name: value for name, value in vars(wrapper).items() if not name.startswith("_")})
@@ -108,7 +109,7 @@ def best_weights(optimizer: Optimizer, parameters: list[Tensor]) -> Iterator[Non
     """Within this block the parameters hold the optimizer's average, if it has one, and afterwards the same bits."""
     averaging: Any = optimizer
     if hasattr(optimizer, "averaged"):
-        with averaging.averaged():
+        with averaging.averaged(torch.nn.ParameterList(parameters)):  # With no model it would search for one.
             yield
     elif hasattr(optimizer, "eval") and hasattr(optimizer, "train"):
         iterate = [parameter.detach().clone() for parameter in parameters]

@@ -1,1 +1,1 @@
-"""The fused CPU steps of the optimizers."""
+"""The fused steps of the optimizers: Numba's for the CPU here, and Triton's in `cuda`."""

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from ..simd.blocks import block_bounds
 from ..simd.compiler import allocating, inline, threaded
-from ..simd.lanes import WIDTH, full, load, prefetch, sqrt, store, total
-from .addresses import AHEAD, pointer
+from ..simd.lanes import WIDTH, absolute, full, load, prefetch, sqrt, store, total, where_less
+from .addresses import AHEAD, add_bits, pointer, total_bits
+from .constants import CHECKSUM_MODULUS
 
 _PIECE = 256 * WIDTH
+_LARGEST = np.finfo(np.float32).max
 
 
 class Settings(NamedTuple):
@@ -43,12 +45,23 @@ def _first_pieces(table: NDArray[np.int64]) -> NDArray[np.int64]:
 
 @allocating
 def _by_tensor(sums: NDArray[np.float64], firsts: NDArray[np.int64]) -> NDArray[np.float64]:
-    result = np.zeros((len(firsts) - 1, 3))
+    result = np.zeros((len(firsts) - 1, sums.shape[1]))
     for row in range(len(result)):
         for piece in range(firsts[row], firsts[row + 1]):
-            for column in range(3):
+            for column in range(sums.shape[1]):
                 result[row, column] += sums[piece, column]
     return result
+
+
+@inline
+def _finite(weights: Any) -> Any:
+    """Return a vector with 0 for the infinities of a mask."""
+    return where_less(_LARGEST, absolute(weights), full(0), weights)
+
+
+@inline
+def _finite_one(weight: Any) -> Any:
+    return np.float32(0) if abs(weight) > _LARGEST else weight
 
 
 @allocating
@@ -66,20 +79,20 @@ def _measure_piece(table: Any, row: int, begin: int, sign: Any, l2: Any, with_of
         prefetch(gradients, (tile * WIDTH + 2 * AHEAD,))
         gradient = sign * load(gradients, at)
         if l2:
-            gradient += l2 * load(weights, at)
+            gradient += l2 * _finite(load(weights, at))
         squares += gradient * gradient
         if with_offsets:
-            offset = load(weights, at) - load(starts, at)
+            offset = _finite(load(weights, at)) - load(starts, at)
             products += gradient * offset
             offset_squares += offset * offset
     square = total(squares)
     product = total(products)
     offset_square = total(offset_squares)
     for index in range(end // WIDTH * WIDTH, end):
-        last_gradient = sign * gradients[index] + l2 * weights[index]
+        last_gradient = sign * gradients[index] + l2 * _finite_one(weights[index])
         square += last_gradient * last_gradient
         if with_offsets:
-            last_offset = weights[index] - starts[index]
+            last_offset = _finite_one(weights[index]) - starts[index]
             product += last_gradient * last_offset
             offset_square += last_offset * last_offset
     return square, product, offset_square
@@ -107,21 +120,23 @@ def _square(weight: Any, gradient: Any, square: Any, settings: Settings) -> tupl
 
 
 @inline
-def _move(weight: Any, gradient: Any, start: Any, lead: Any, metric: Any, settings: Settings) -> tuple[Any, ...]:
-    """Return the new weight and lead, and the squared distances of the weight and of the average."""
-    slack = np.float32(1) - settings.pull
+def _move(weight: Any, gradient: Any, lead: Any, metric: Any, settings: Settings) -> tuple[Any, Any]:
+    """Return the weight's change and the new lead."""
     descent = settings.step_size * (gradient / metric + settings.decay * weight)
     lead = lead - descent
     average_change = settings.fraction * lead
-    lead = lead - average_change
-    weight = weight + (settings.pull * average_change - slack * descent)
-    offset = weight - start
-    average_offset = offset - slack * lead
-    return weight, lead, metric * offset * offset, metric * average_offset * average_offset
+    return settings.pull * average_change - (np.float32(1) - settings.pull) * descent, lead - average_change
+
+
+@inline
+def _distances(offset: Any, lead: Any, metric: Any, settings: Settings) -> tuple[Any, Any]:
+    """Return the squared distances of the weight and of the average from the start."""
+    average_offset = offset - (np.float32(1) - settings.pull) * lead
+    return metric * offset * offset, metric * average_offset * average_offset
 
 
 @allocating
-def _apply_to_piece(table: Any, row: int, begin: int, floor: Any, settings: Settings) -> tuple[Any, Any, Any]:
+def _apply_to_piece(table: Any, row: int, begin: int, floor: Any, settings: Settings) -> tuple[Any, ...]:
     length = table[row, 0]
     weights = carray(pointer(table[row, 1]), length)
     gradients = carray(pointer(table[row, 2]), length)
@@ -129,36 +144,53 @@ def _apply_to_piece(table: Any, row: int, begin: int, floor: Any, settings: Sett
     leads = carray(pointer(table[row, 4]), length)
     squares = carray(pointer(table[row, 5]), length)
     end = min(begin + _PIECE, length)
+    tail = end // WIDTH * WIDTH
+    has_penalty = settings.l2 != 0 or settings.decay != 0
     sizes = full(0)
     of_weights = full(0)
     of_averages = full(0)
+    bits = full(0)
     for tile in range(begin // WIDTH, end // WIDTH):
         at = (tile * WIDTH,)
         for array in (weights, gradients, starts, leads, squares):
             prefetch(array, (tile * WIDTH + AHEAD,))
-        weight = load(weights, at)
-        gradient, square = _square(weight, load(gradients, at), load(squares, at), settings)
-        root = sqrt(square)
-        moved = _move(weight, gradient, load(starts, at), load(leads, at), root + floor, settings)
+        penalised = _finite(load(weights, at)) if has_penalty else full(0)
+        gradient, square = _square(penalised, load(gradients, at), load(squares, at), settings)
         store(squares, at, square)
-        store(weights, at, moved[0])
-        store(leads, at, moved[1])
+        root = sqrt(square)
         sizes += root
-        of_weights += moved[2]
-        of_averages += moved[3]
+        change, lead = _move(penalised, gradient, load(leads, at), root + floor, settings)
+        store(leads, at, lead)
+        weight = load(weights, at) + change
+        store(weights, at, weight)
+        bits = add_bits(bits, weight)
+        distances = _distances(weight - load(starts, at), lead, root + floor, settings)
+        of_weights += distances[0]
+        of_averages += distances[1]
+    if not np.isfinite(total(of_weights)):  # Leaving out a mask's infinities at once would slow every step by a sixth.
+        of_weights = full(0)
+        of_averages = full(0)
+        for first in range(begin, tail, WIDTH):
+            offset = _finite(load(weights, (first,))) - load(starts, (first,))
+            distances = _distances(offset, load(leads, (first,)), sqrt(load(squares, (first,))) + floor, settings)
+            of_weights += distances[0]
+            of_averages += distances[1]
     size = total(sizes)
     of_weight = total(of_weights)
     of_average = total(of_averages)
-    for index in range(end // WIDTH * WIDTH, end):
-        last_gradient, squares[index] = _square(weights[index], gradients[index], squares[index], settings)
+    checksum = np.int64(total_bits(bits))
+    for index in range(tail, end):
+        last_weight = _finite_one(weights[index])
+        last_gradient, squares[index] = _square(last_weight, gradients[index], squares[index], settings)
         last_root = np.sqrt(squares[index])
-        last = _move(weights[index], last_gradient, starts[index], leads[index], last_root + floor, settings)
-        weights[index] = last[0]
-        leads[index] = last[1]
+        last_change, leads[index] = _move(last_weight, last_gradient, leads[index], last_root + floor, settings)
+        weights[index] += last_change
+        last = _distances(_finite_one(weights[index]) - starts[index], leads[index], last_root + floor, settings)
         size += last_root
-        of_weight += last[2]
-        of_average += last[3]
-    return size, of_weight, of_average
+        of_weight += last[0]
+        of_average += last[1]
+        checksum += np.float32(weights[index]).view(np.int32)
+    return size, of_weight, of_average, checksum
 
 
 @threaded
@@ -166,12 +198,15 @@ def apply(
     threads: int, table: NDArray[np.int64], floors: NDArray[np.float32], settings: Settings
 ) -> NDArray[np.float64]:
     firsts = _first_pieces(table)
-    sums = np.empty((firsts[-1], 3))
+    sums = np.empty((firsts[-1], 4))
     for thread in prange(threads):
         first, last = block_bounds(thread, threads, len(sums))
         for row in range(len(table)):
             for piece in range(max(first, firsts[row]), min(last, firsts[row + 1])):
                 begin = (piece - firsts[row]) * _PIECE
                 found = _apply_to_piece(table, row, begin, floors[row], settings)
-                sums[piece, 0], sums[piece, 1], sums[piece, 2] = found
-    return _by_tensor(sums, firsts)
+                sums[piece, 0], sums[piece, 1], sums[piece, 2], sums[piece, 3] = found
+    totals = _by_tensor(sums, firsts)
+    for row in range(len(totals)):
+        totals[row, 3] = (np.int64(totals[row, 3]) & 0xFFFFFFFF) % CHECKSUM_MODULUS
+    return totals

@@ -1,6 +1,5 @@
 """BatchNorm's statistics, which describe the iterate and must be measured again for an average."""
 
-import gc
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, pairwise
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..._warn import warn
-from .._isolation import restored_buffers, restored_modes, restored_random_state
+from .._isolation import live_objects, restored_buffers, restored_modes, restored_random_state, subclasses
 from .._pytorch import BatchNorm, is_compiled
 
 Forward = Callable[[nn.Module, Any], Any]
@@ -24,15 +23,12 @@ def batch_norms(model: nn.Module) -> list[BatchNorm]:
     return [layer for layer in layers if layer.training or not model.training]
 
 
-def belong_to_batch_norm(parameters: list[Tensor]) -> bool:
-    """Return whether any of these is the weight of a BatchNorm layer that has gathered statistics.
-
-    An optimizer is never shown the model, so this looks through all live objects, which can take a tenth of a second.
-    """
+def belong_to_batch_norm(parameters: Iterable[Tensor]) -> bool:
+    """Return whether any of these is the weight of a BatchNorm layer that has gathered statistics."""
     scales = {id(scale) for scale, shift in pairwise(parameters) if scale.ndim == 1 and scale.shape == shift.shape}
     if not scales:
         return False
-    layers = (each for each in gc.get_objects() if issubclass(type(each), BatchNorm))
+    layers = live_objects(subclasses(BatchNorm))
     return any(id(getattr(layer, "weight", None)) in scales and layer.num_batches_tracked for layer in layers)
 
 

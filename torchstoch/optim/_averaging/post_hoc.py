@@ -7,21 +7,21 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from ..._checks import check_count, check_number
 from ..._progress import Bar
 from ..._storage.files import PathLike
 from ..._warn import warn
-from .._base import Closure, Entry
+from .._base import Entry
+from .._fused import Blends
 from .._isolation import restored_random_state
-from .._pytorch import eager
-from .._scalars import Scalar
-from .._tensors import sharded_like
+from .._pytorch import eager, local_shard
+from .._scalars import Scalar, vector
+from .._tensors import wide_dtype
 from .batch_norm import Forward
 from .profiles import Profile, mixture, newest_fraction
-from .running import Averaging, Device
-from .snapshots import read_snapshot, write_snapshot
+from .running import Averaging, Device, Optimizers
+from .snapshots import is_on_disk, name_snapshot, read_snapshot, step_of, write_snapshot
 
 _LENGTHS = (1 / 81, 1 / 27, 1 / 9, 1 / 3)
 _CANDIDATES = [2 ** (-half / 2) for half in range(21)]
@@ -37,17 +37,19 @@ class PostHocAveraging(Averaging):
     about the last fraction ℓ of the run, at whatever point the run is stopped. Length 1 is the uniform mean, and 0 is
     the iterate. `eval`, `averaged` and the copies use `length`, which you set or leave to `choose_length`.
 
-    The state is one copy of the parameters for each of `lengths`, and one to swap with. Lengths between the kept ones
-    are rebuilt from these alone. Longer ones, up to 1, need snapshots. See https://arxiv.org/abs/2312.02696.
+    The state is one copy of the parameters for each of `lengths`. Lengths between the kept ones are rebuilt from these
+    alone. Longer ones, up to 1, need snapshots. See https://arxiv.org/abs/2312.02696.
 
     Args:
-        optimizer: The optimizer to watch. Use the wrapper in its place from then on.
+        optimizer: The optimizer to watch, or a list of several that step as one. Use the wrapper from then on.
         lengths: The lengths of the averages that are kept, by default 1/81, 1/27, 1/9 and 1/3. `length` starts as
             the middle one, 1/9.
         folder: Where to write snapshots of the averages. A `state_dict` lists them, but does not contain them.
+            Each process writes its own shards, and all must see the one folder.
         snapshot_every: With `folder`, the number of steps between snapshots. About ten in a run are enough.
         every: Let only every such iterate enter the averages, which saves most of their cost.
         device: Where to keep the averages, such as "cpu" to spare a GPU's memory; by default beside the parameters.
+        dtype: `torch.bfloat16` halves the memory, and rounds at random so that small changes still add up.
         capturable: Keep the counts on the device, so that a CUDA graph can hold the step. The inner optimizer
             must be capturable too, and there can be no snapshots.
 
@@ -65,19 +67,25 @@ class PostHocAveraging(Averaging):
     """
 
     _settings: ClassVar = ("lengths", "every", "_length", "_snapshots")
+    _powers: dict[Any, Tensor]  # The reciprocals of `lengths`, on the device.
+
+    @classmethod
+    def _initial_attributes(cls) -> dict[str, Any]:
+        return super()._initial_attributes() | {"_powers": {}}
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Optimizers,
         *,
         lengths: Sequence[float] = _LENGTHS,
         folder: PathLike | None = None,
         snapshot_every: int | None = None,
         every: int = 1,
         device: Device = None,
+        dtype: torch.dtype | None = None,
         capturable: bool = False,
     ) -> None:
-        super().__init__(optimizer, every, device, capturable, prefix="posthoc")
+        super().__init__(optimizer, every, device, dtype, capturable, prefix="posthoc")
         self.lengths = _check_lengths(lengths)
         if self.lengths[0] == 0:
             raise ValueError("lengths must be above 0; the iterate, which has length 0, is always there")
@@ -91,7 +99,7 @@ class PostHocAveraging(Averaging):
             self.folder.mkdir(parents=True, exist_ok=True)
         self.length_scores: dict[float, float] = {}
         self._length = self.lengths[len(self.lengths) // 2]
-        self._snapshots: tuple[tuple[int, str], ...] = ()  # The step and the file name of each.
+        self._snapshots = ""  # Their names. Distributed checkpointing would cut a longer list to a new optimizer's.
 
     @property
     def length(self) -> float:
@@ -100,7 +108,7 @@ class PostHocAveraging(Averaging):
 
     @length.setter
     def length(self, length: float) -> None:
-        if self._swap_level():
+        if self._is_swapped():
             raise RuntimeError("the parameters hold an average of the old length; call optimizer.train() first")
         self._length = _check_length("length", length)
 
@@ -128,7 +136,9 @@ class PostHocAveraging(Averaging):
             progress: Show a bar if it takes over a second.
         """
         candidates = self._rebuildable_lengths() if lengths is None else _check_lengths(lengths)
-        was_swapped = self._swap_level()
+        if model is not None:
+            self._check_model(model)
+        was_swapped = self._is_swapped()
         self._swap_back(model)
         batches = None if batches is None else list(batches)
         scores = {}
@@ -164,57 +174,76 @@ class PostHocAveraging(Averaging):
             )
         return chosen
 
-    def step(self, closure: Closure | None = None, **options: Any) -> Any:
-        """Step the inner optimizer, with `closure` if there is one, and add the new iterate to the averages."""
-        loss = super().step(closure, **options)
-        if self.folder is not None:
-            self._write_snapshot_if_due(self.folder)
-        return loss
-
-    def update_average(self) -> None:
-        """Add the parameters, as they are now, to the averages as their next iterate, and take no step."""
-        super().update_average()
-        if self.folder is not None:
-            self._write_snapshot_if_due(self.folder)
-
     @eager
-    def _write_snapshot_if_due(self, folder: Path) -> None:
-        step = self._steps_taken()
-        if step < self.every or step % self.snapshot_every:
+    def _finish(self, entries: dict[Tensor, Entry], step: Scalar, blends: Blends, masses: dict[float, float]) -> None:
+        super()._finish(entries, step, blends, masses)
+        if self.folder is None or step < self.every or step % self.snapshot_every:
             return
-        averages = {
-            position: [self._own[parameter][key] for key in self._average_keys()]
-            for position, parameter in enumerate(self._parameters())
-            if parameter in self._own
-        }
+        masters = self._masters()
+        if masters is None or masters.tensors[-1] in entries:  # DeepSpeed's step ends with its last master.
+            self._take_snapshot(self.folder, step)
+
+    def _positions(self) -> dict[int, Tensor]:
+        """Return the parameters that have averages, by the number that a snapshot knows each by."""
+        masters = self._masters()
+        entries = self._entries()
+        parameters = self._parameters() if masters is None else masters.tensors
+        return {position: parameter for position, parameter in enumerate(parameters) if parameter in entries}
+
+    def _take_snapshot(self, folder: Path, step: int) -> None:
+        self._offload.wait()
+        keys = self._average_keys()
+        averages = {at: [self._own[parameter][key] for key in keys] for at, parameter in self._positions().items()}
+        name = name_snapshot(step, averages)
+        self._snapshots = f"{self._snapshots} {name}".lstrip()  # On every process, even if its file fails.
         try:
-            self._snapshots += ((step, write_snapshot(folder, step, averages)),)
+            write_snapshot(folder / name, averages)
         except (OSError, RuntimeError) as error:  # PyTorch reports a full disk as a RuntimeError.
             warn(f"the snapshot of step {step} could not be written to {folder}, and training goes on: {error}")
+
+    def _steps_taken(self) -> int:
+        return int(next((entry["step"] for entry in self._own.values()), 0))
 
     def _average_keys(self) -> list[str]:
         return [f"average{position}" for position in range(len(self.lengths))]
 
-    def _advance(self, step: Scalar, mass: Scalar) -> tuple[Scalar, Sequence[Scalar]]:
-        return mass + 1, [newest_fraction(mass + 1, length) for length in self.lengths]
+    def _advance(self, step: Scalar, mass: Scalar) -> tuple[Scalar, Sequence[Scalar] | Tensor]:
+        count = mass + 1
+        if not isinstance(mass, Tensor):
+            return count, [newest_fraction(count, 1 / length) for length in self.lengths]
+        key = (self.lengths, mass.device)
+        if key not in self._powers:  # It must outlive any graph that reads it.
+            self._powers[key] = vector([1 / length for length in self.lengths], mass.device)[:, None]
+        return count, newest_fraction(count, self._powers[key])
 
     def _new_entry(self, parameter: Tensor, step: Scalar) -> Entry:
-        # `aside` holds the iterate while swapped. Distributed checkpointing would not load it if it came and went.
-        aside = parameter.detach().to(self._device or parameter.device, copy=True)
-        return super()._new_entry(parameter, step) | {"aside": aside}
+        # Version 0.1 kept the swapped-out iterate as `aside`, and a distributed checkpoint loads only the keys here.
+        return super()._new_entry(parameter, step) | {"aside": 0}
 
-    def _set_iterate_aside(self, parameter: Tensor, entry: Entry) -> None:
-        entry["aside"] = parameter.to(self._device or parameter.device, copy=True)
+    def _room_to_load(self, parameter: Tensor, entry: Entry) -> Entry:
+        room = super()._room_to_load(parameter, entry)
+        return room | {"aside": room["swapped"]}  # No checkpoint has a tensor for both.
 
-    def _take_iterate_back(self, parameter: Tensor, entry: Entry) -> Tensor:
-        return entry["aside"]
+    def _note_state(self) -> None:
+        super()._note_state()
+        vars(self)["lengths"] = tuple(self.lengths)
+        if not isinstance(self._snapshots, str):  # Version 0.1 had the step and the name of each.
+            vars(self)["_snapshots"] = " ".join(name for _, name in self._snapshots)
+        for entry in self._own.values():
+            if isinstance(entry["swapped"], Tensor) or not entry["swapped"]:
+                entry["aside"] = 0
+
+    def _iterate_of_old_swap(self, parameter: Tensor, entry: Entry) -> Tensor:
+        iterate, entry["aside"] = entry["aside"], 0
+        return iterate
 
     def _snapshots_on_disk(self) -> dict[Path, int]:
         """Return the files of this run's snapshots, each with the number of iterates that have entered since."""
-        sampled = int(self._steps_taken()) // self.every
+        sampled = self._steps_taken() // self.every
         found = {}
-        for step, name in self._snapshots:
-            if self.folder is None or not (self.folder / name).exists():
+        for name in self._snapshots.split():
+            step = step_of(name)
+            if self.folder is None or not is_on_disk(self.folder / name):
                 warn(
                     f"some of the run's snapshots are not in folder={self.folder}, so long averages are less exact; "
                     "give the folder that the run wrote to"
@@ -244,7 +273,7 @@ class PostHocAveraging(Averaging):
         close = [length for length in distinct if self._recipe(count, length, ages)[1] < _LARGEST_ERROR]
         return sorted({0.0, *self.lengths, *close})
 
-    def _averages(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _rebuilt_averages(self) -> Iterator[tuple[Tensor, Tensor | None]]:
         counts = {parameter: float(entry["mass"]) if self._length else 0 for parameter, entry in self._own.items()}
         ages = self._snapshots_on_disk() if self._length not in (0, *self.lengths) else {}
         recipes = {}
@@ -255,23 +284,20 @@ class PostHocAveraging(Averaging):
                     f"an average of length {self._length:g} can be rebuilt only roughly from those kept, with its "
                     f"weights off by {error:.0%}; keep one nearer to it in lengths=, or take more snapshots"
                 )
-        # All files are read before anything is yielded, so that a damaged one cannot leave a swap half done.
+        # All files are read before anything is returned, so that a damaged one cannot leave a swap half done.
         from_disk: dict[Tensor, Tensor] = {}
         for path in ages:
-            if any(path in recipe for recipe in recipes.values()):
-                stored = read_snapshot(path)
-                for position, parameter in enumerate(self._parameters()):
-                    if coefficients := recipes.get(counts.get(parameter, 0), {}).get(path):
-                        part = _mix(stored[position], coefficients)
-                        from_disk[parameter] = from_disk.get(parameter, 0) + part
-        for parameter, entry in self._own.items():
-            if not counts[parameter]:
-                yield parameter, parameter
-                continue
-            average = _mix([entry[key] for key in self._average_keys()], recipes[counts[parameter]][None])
-            if parameter in from_disk:
-                average += sharded_like(from_disk.pop(parameter).to(average.device), average)
-            yield parameter, average
+            wanted = {at: each for at, each in self._positions().items() if path in recipes.get(counts[each], ())}
+            for position, stored in read_snapshot(path, wanted).items() if wanted else ():
+                parameter = wanted[position]
+                from_disk[parameter] = from_disk.get(parameter, 0) + _mix(stored, recipes[counts[parameter]][path])
+
+        def rebuild(parameter: Tensor) -> Tensor:
+            kept = [local_shard(self._own[parameter][key]) for key in self._average_keys()]
+            average = _mix(kept, recipes[counts[parameter]][None])
+            return average.add_(from_disk.pop(parameter).to(average.device)) if parameter in from_disk else average
+
+        return ((parameter, rebuild(parameter) if count else None) for parameter, count in counts.items())
 
 
 def _improves_at_the_end(scores: dict[float, float], best: float) -> bool:
@@ -283,7 +309,7 @@ def _improves_at_the_end(scores: dict[float, float], best: float) -> bool:
 
 
 def _mix(averages: Sequence[Tensor], coefficients: Sequence[float]) -> Tensor:
-    mixed = averages[0] * coefficients[0]
+    mixed = averages[0].to(wide_dtype(averages[0])) * coefficients[0]
     for average, coefficient in zip(averages[1:], coefficients[1:], strict=True):
         mixed.add_(average, alpha=coefficient)
     return mixed

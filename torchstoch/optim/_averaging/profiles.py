@@ -19,9 +19,9 @@ class Profile(NamedTuple):
     length: float
 
 
-def newest_fraction(count: Scalar, length: float) -> Scalar:
-    """Return the weight of the last of `count` iterates."""
-    return 1 - (1 - 1 / count) ** (1 / length)
+def newest_fraction(count: Scalar, power: Scalar) -> Scalar:
+    """Return the weight of the last of `count` iterates, in the average whose length is 1 / `power`."""
+    return 1 - (1 - count**-1) ** power
 
 
 def mixture(kept: Sequence[Profile], wanted: Profile) -> tuple[list[float], float]:

@@ -1,6 +1,6 @@
 """An optimizer that stands in for another, and keeps some state of its own beside the other's."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from ..._warn import warn
 from .._base import BaseOptimizer, Entry, Group, StateDict
 from .._pytorch import HOOK_TABLES, eager, hooks, set_up_hooks
+from .several import as_one
 
 
 class Wrapper(BaseOptimizer):
@@ -17,7 +18,7 @@ class Wrapper(BaseOptimizer):
 
     The two states are stored apart, because Adam and others take an empty entry to mean a first step. `state` and
     `state_dict` show them as one flat entry a parameter, which is all that distributed checkpointing keeps. For the
-    same reason, the attributes that `_settings` names are saved in the first group.
+    same reason, the attributes that `_settings` names are saved in the first group, and shown there too.
     """
 
     _settings: ClassVar[tuple[str, ...]] = ()
@@ -25,17 +26,14 @@ class Wrapper(BaseOptimizer):
     _depth: int
     _prefix: str  # Of this wrapper's keys in the flat state.
     _own: dict[Tensor, Entry]
-    _device: torch.device | None = None  # Where `_own` is kept, if not beside the parameters.
+    _device: torch.device | None  # Where `_own` is kept, if not beside the parameters.
 
-    def __init__(self, optimizer: Optimizer, prefix: str) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise ValueError(
-                f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}; "
-                "build one on the parameters, and wrap that"
-            )
-        depth = optimizer._depth + 1 if isinstance(optimizer, Wrapper) else 1
+    def __init__(self, optimizer: Optimizer | Sequence[Optimizer], prefix: str) -> None:
+        optimizer = as_one(optimizer)
+        depth = 1 + getattr(optimizer, "_depth", 0)
         prefix = f"{prefix}{depth if depth > 1 else ''}_"
-        self.__setstate__({"_inner": optimizer, "_depth": depth, "_prefix": prefix, "_own": {}})
+        vars(self).update(_inner=optimizer, _depth=depth, _prefix=prefix, _own={})
+        set_up_hooks(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # A scheduler patches `step` on the instance, bound to the original.
@@ -44,6 +42,11 @@ class Wrapper(BaseOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         set_up_hooks(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self._settings:  # A flattened distributed checkpoint gives back only the keys that a group has.
+            self.param_groups[0][self._prefix + name.lstrip("_")] = value
 
     def __getattr__(self, name: str) -> Any:
         # Private names stay hidden. One of them would make GradScaler leave the skipping of a step to the inner
@@ -85,6 +88,7 @@ class Wrapper(BaseOptimizer):
 
     @property
     def state(self) -> Any:
+        self._prepare_state()
         return _State(self)
 
     @state.setter
@@ -93,6 +97,12 @@ class Wrapper(BaseOptimizer):
         view = _State(self)
         view.clear()
         view.update(entries)
+
+    def _prepare_state(self) -> None:
+        """This is called before anything outside reads `_own`."""
+
+    def _finish_state_dict(self, saved: StateDict) -> StateDict:
+        return saved
 
     def add_param_group(self, param_group: Group) -> None:
         self._inner.add_param_group(param_group)
@@ -104,15 +114,17 @@ class Wrapper(BaseOptimizer):
     def state_dict(self) -> StateDict:
         for hook in hooks(self, "state_dict", "pre"):
             hook(self)
+        self._prepare_state()
         saved = self._inner.state_dict()
         saved["state"] = dict(saved["state"])
         names = (name for group in saved["param_groups"] for name in group["params"])
         for name, parameter in zip(names, self._parameters(), strict=True):
             if parameter in self._own:
-                saved["state"][name] = self._join(saved["state"].get(name, {}), self._own[parameter])
+                saved["state"][name] = self._join(saved["state"].get(name) or {}, self._own[parameter])
         first, *others = saved["param_groups"]
         settings = {name.lstrip("_"): getattr(self, name) for name in self._settings}
         saved["param_groups"] = [self._join(first, settings), *others]
+        saved = self._finish_state_dict(saved)
         for hook in hooks(self, "state_dict", "post"):
             saved = hook(self, saved) or saved
         return saved
@@ -133,7 +145,7 @@ class Wrapper(BaseOptimizer):
         inner_state = dict(state_dict["state"])
         own_state = {}
         for name, parameter in parameters.items():
-            inner, own = self._split(inner_state.pop(name, {}))
+            inner, own = self._split(inner_state.pop(name, None) or {})
             if inner:
                 inner_state[name] = inner
             if own:
@@ -176,9 +188,9 @@ class _State(MutableMapping[Any, Any]):
             self.inner[key] = entry
             return
         inner, own = self.wrapper._split(entry)
-        if own and own["aside"].shape != key.shape:
+        if shapes := {each.shape for each in own.values() if isinstance(each, Tensor) and each.ndim} - {key.shape}:
             warn(
-                f"an average of shape {tuple(own['aside'].shape)} was moved to a parameter of shape "
+                f"an average of shape {tuple(shapes.pop())} was moved to a parameter of shape "
                 f"{tuple(key.shape)}, so it starts again; to keep it, resize every tensor of the entry"
             )
             own = {}
@@ -218,6 +230,8 @@ class _FlatEntry(MutableMapping[str, Any]):
         self.wrapper = state.wrapper
         self.parameter = parameter
         self.inner = state.inner[parameter]
+        if self.inner is None:  # ZeroRedundancyOptimizer has this for a parameter that another process steps.
+            self.inner = {}
         self._last_own = state.own.get(parameter, {})
 
     @property

@@ -1,32 +1,38 @@
-"""The two passes that a step of `AutoSGD` makes over the parameters, in PyTorch's operations or in a kernel."""
+"""The two passes that a step of `AutoSGD` makes over the parameters, in PyTorch's operations or in Numba's kernels.
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+A row has this process's part of one parameter's weights, gradient, start x₀, lead z − x and mean square of the
+gradient, all real. In half precision it also has the residual, which is what rounding has left out of the weights.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._base import Entry
-from .._fused import should_fuse, suits_kernel
+from ..._kernels.optim.constants import PULL
+from .._chunks import add_up, checksums, chunks, squared_norms, sums
+from .._fused import address_table, should_fuse, suits_numba
 from .._pytorch import (
     foreach_add,
     foreach_add_,
     foreach_addcmul_,
-    foreach_div,
+    foreach_copy_,
+    foreach_div_,
     foreach_mul,
     foreach_mul_,
     foreach_sqrt,
+    foreach_sqrt_,
     foreach_sub,
     foreach_sub_,
 )
 from .._scalars import Scalar
-from .._tensors import as_real, dense_gradient, whole, wide_dtype
+from .._tensors import without_infinities
 from .step_finder import Move
 
-PULL = 0.9  # How far from the iterate toward the average the gradient is taken.
-BUFFERS = ("start", "lead", "square")  # x₀, z − x, and the mean square of the gradient.
+Rows = Sequence[Sequence[Tensor]]
 
 
 class Objective(NamedTuple):
@@ -38,113 +44,125 @@ class Objective(NamedTuple):
 
 
 class PlainPasses:
-    """The reference, for parameters of any one device and dtype. It reads nothing from the device."""
+    """The reference, for rows of any one device and dtype. It reads nothing from the device."""
 
-    def __init__(self, parameters: list[Tensor], state: Mapping[Tensor, Entry], objective: Objective) -> None:
-        self.parameters = parameters
-        self.decay = objective.decay
-        entries = [state[parameter] for parameter in parameters]
-        self.starts, self.leads, self.squares = ([as_real(entry[name]) for entry in entries] for name in BUFFERS)
-        self.residuals = [as_real(entry["residual"]) for entry in entries if "residual" in entry]
-        self.weights = [as_real(parameter) for parameter in parameters]
-        if self.residuals:
-            self.weights = foreach_add(self.residuals, self.weights)
-        self.gradients = [as_real(dense_gradient(each).to(wide_dtype(each))) for each in parameters]
-        if objective.sign < 0:
-            self.gradients = foreach_mul(self.gradients, -1)
-        if objective.l2:
-            self.gradients = foreach_add(self.gradients, self.weights, alpha=objective.l2)
+    def __init__(self, rows: Rows, objective: Objective) -> None:
+        self.rows = rows
+        self.objective = objective
+        self.like = rows[0][2]
+        self.chunks = list(chunks(rows))
 
     def measure(self, with_offsets: bool) -> Tensor:
-        """Return ‖g‖², g·o and ‖o‖² in a row for each parameter, with o its offset from the start, or else 0."""
-        squares = _sums(foreach_mul(self.gradients, self.gradients))
-        if not with_offsets:
-            return torch.stack([squares, torch.zeros_like(squares), torch.zeros_like(squares)], 1)
-        offsets = foreach_sub(self.weights, self.starts)
-        products = _sums(foreach_mul(self.gradients, offsets))
-        return torch.stack([squares, products, _sums(foreach_mul(offsets, offsets))], 1)
+        """Return ‖g‖², g·o and ‖o‖² for each row, with o its offset from the start, or else 0."""
+        return add_up(self.chunks, [self._measure(chunk.columns, with_offsets) for chunk in self.chunks])
 
-    def apply(self, move: Move, floors: Tensor) -> Tensor:
-        """Take the step, with the metric D = √square + floor, and return three sums in a row for each parameter.
+    def apply(self, move: Move, floors: Scalar) -> Tensor:
+        """Take the step, with the metric D = √square + floor, and return four numbers for each row.
 
-        They are Σ √square, and the squared distances in D of the weights and of the average from the start.
+        They are Σ √square, the squared distances in D of the weights and of the average from the start, and the
+        checksum of the new weights.
         """
-        like = self.starts[0]
-        gradients = foreach_mul(self.gradients, _cast(move.clip, like))
-        foreach_mul_(self.squares, _cast(move.keep, like))
-        foreach_addcmul_(self.squares, foreach_mul(gradients, _cast(move.add, like)), gradients)
-        metrics = foreach_sqrt(self.squares)
-        sizes = _sums(metrics)
-        foreach_add_(metrics, floors.to(like.device, like.dtype).unbind())
-        changes = foreach_div(gradients, metrics)
-        del gradients
-        if self.decay:
-            foreach_add_(changes, self.weights, alpha=self.decay)
-        foreach_mul_(changes, _cast(-move.step_size, like))
-        foreach_add_(self.leads, changes)
-        average_changes = foreach_mul(self.leads, _cast(move.fraction, like))
-        foreach_sub_(self.leads, average_changes)
+        move = Move(*map(self._cast, move))
+        floors = self._cast(floors).unbind() if isinstance(floors, Tensor) else floors.tolist()
+        table = add_up(self.chunks, [self._apply(chunk.columns, move, floors[chunk.rows]) for chunk in self.chunks])
+        return torch.column_stack([table, checksums(self.chunks)])
+
+    def _cast(self, value: Scalar) -> Scalar:
+        return value.to(self.like.device, self.like.dtype) if isinstance(value, Tensor) else value
+
+    def _exact_weights(self, columns: list[list[Tensor]]) -> list[Tensor]:
+        exact = [without_infinities(weight).to(self.like.dtype) for weight in columns[0]]
+        for residuals in columns[5:]:
+            foreach_add_(exact, residuals)
+        return exact
+
+    def _gradients(self, columns: list[list[Tensor]], exact: list[Tensor]) -> list[Tensor]:
+        """Return the gradients times `sign`, which may be the given ones themselves."""
+        sign, l2, _ = self.objective
+        gradients = [gradient.to(self.like.dtype) for gradient in columns[1]]
+        return foreach_add(gradients, exact, alpha=sign * l2) if l2 else gradients
+
+    def _measure(self, columns: list[list[Tensor]], with_offsets: bool) -> Tensor:
+        exact = self._exact_weights(columns) if with_offsets or self.objective.l2 else []
+        gradients = self._gradients(columns, exact)
+        squares = squared_norms(gradients)
+        if not with_offsets:
+            return torch.nn.functional.pad(squares[:, None], (0, 2))
+        offsets = exact
+        foreach_sub_(offsets, columns[2])
+        offset_squares = squared_norms(offsets)
+        foreach_mul_(offsets, gradients)
+        return torch.stack([squares, self.objective.sign * sums(offsets, is_signed=True), offset_squares], 1)
+
+    def _apply(self, columns: list[list[Tensor]], move: Move, floors: Sequence[Scalar]) -> Tensor:
+        weights, _, starts, leads, squares, *residuals = columns
+        sign, l2, decay = self.objective
+        exact = self._exact_weights(columns) if residuals or l2 or decay else []
+        gradients = foreach_mul(self._gradients(columns, exact), sign * move.clip)
+        foreach_mul_(squares, move.keep)
+        foreach_addcmul_(squares, foreach_mul(gradients, move.add), gradients)
+        metrics = foreach_sqrt(squares)
+        sizes = sums(metrics)
+        foreach_add_(metrics, floors)
+
+        changes = gradients
+        foreach_div_(changes, metrics)
+        if decay:
+            foreach_add_(changes, exact, alpha=decay)
+        foreach_mul_(changes, -move.step_size)
+        foreach_add_(leads, changes)
+        average_changes = foreach_mul(leads, move.fraction)
+        foreach_sub_(leads, average_changes)
         foreach_mul_(changes, 1 - PULL)
         foreach_add_(changes, average_changes, alpha=PULL)
-        foreach_add_(self.weights, changes)
-        del changes, average_changes
-        if self.residuals:
-            for parameter, weight, residual in zip(self.parameters, self.weights, self.residuals, strict=True):
-                residual.copy_(weight - as_real(parameter).copy_(weight))
+        del average_changes
+        if residuals:
+            foreach_add_(exact, changes)
+            _round_into(weights, residuals[0], exact)
+        else:
+            foreach_add_(weights, changes)
+            exact = self._exact_weights(columns)
+        del changes, gradients
 
-        offsets = foreach_sub(self.weights, self.starts)
-        of_weights = _sums(foreach_mul(foreach_mul(offsets, metrics), offsets))
-        foreach_add_(offsets, self.leads, alpha=PULL - 1)
-        return torch.stack([sizes, of_weights, _sums(foreach_mul(foreach_mul(offsets, metrics), offsets))], 1)
+        offsets, roots = exact, metrics
+        foreach_sub_(offsets, starts)
+        foreach_sqrt_(roots)
+        foreach_mul_(offsets, roots)
+        of_weights = squared_norms(offsets)
+        foreach_addcmul_(offsets, leads, roots, PULL - 1)
+        return torch.stack([sizes, of_weights, squared_norms(offsets)], 1)
 
 
-class FusedPasses:
-    """The same for float32 parameters on the CPU, with each pass in one kernel."""
+def _round_into(weights: list[Tensor], residuals: list[Tensor], exact: list[Tensor]) -> None:
+    infinities = foreach_sub(weights, [*map(without_infinities, weights)])
+    foreach_copy_(weights, exact)
+    foreach_copy_(residuals, exact)
+    foreach_sub_(residuals, weights)
+    foreach_add_(weights, infinities)
 
-    def __init__(self, parameters: list[Tensor], state: Mapping[Tensor, Entry], objective: Objective) -> None:
+
+class NumbaPasses:
+    """The same for float32 rows on the CPU, with each pass in one kernel."""
+
+    def __init__(self, rows: Rows, objective: Objective) -> None:
         from ..._kernels.optim import auto_sgd
 
         self.kernels = auto_sgd
-        self.parameters = parameters
+        self.rows = rows
         self.objective = objective
-        rows = [[each.numel(), *(tensor.data_ptr() for tensor in _tensors(each, state))] for each in parameters]
-        self.table = np.array(rows, np.int64)
+        self.table = address_table(rows)
 
     def measure(self, with_offsets: bool) -> Tensor:
         sign, l2, _ = self.objective
         return torch.from_numpy(self.kernels.measure(self.table, sign, l2, with_offsets))
 
-    def apply(self, move: Move, floors: Tensor) -> Tensor:
+    def apply(self, move: Move, floors: Scalar) -> Tensor:
         settings = self.kernels.Settings(*map(np.float32, (*self.objective, *move, PULL)))
-        sums = self.kernels.apply(self.table, floors.float().numpy(), settings)
-        torch.autograd.graph.increment_version(self.parameters)
-        return torch.from_numpy(sums)
+        return torch.from_numpy(self.kernels.apply(self.table, floors.astype(np.float32), settings))
 
 
-def plan_passes(
-    parameters: list[Tensor], state: Mapping[Tensor, Entry], objective: Objective, may_fuse: bool
-) -> list[PlainPasses | FusedPasses]:
-    """Divide the parameters into those that suit the kernel, and the rest by device and dtype."""
-    may_fuse = may_fuse and should_fuse(parameters)
-    fused = []
-    plain = defaultdict(list)
-    for parameter in parameters:
-        if may_fuse and suits_kernel(*_tensors(parameter, state)):
-            fused.append(parameter)
-        else:
-            plain[parameter.device, parameter.dtype].append(parameter)
-    passes: list[PlainPasses | FusedPasses] = [PlainPasses(part, state, objective) for part in plain.values()]
-    return [*passes, FusedPasses(fused, state, objective)] if fused else passes
-
-
-def _tensors(parameter: Tensor, state: Mapping[Tensor, Entry]) -> list[Tensor]:
-    entry = state[parameter]
-    return [parameter, parameter.grad, *(entry[name] for name in BUFFERS)]  # type: ignore[list-item]
-
-
-def _sums(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.stack([whole(tensor.sum()) for tensor in tensors])
-
-
-def _cast(value: Scalar, like: Tensor) -> Scalar:
-    return value.to(like.device, like.dtype) if isinstance(value, Tensor) else value
+def plan_passes(rows: Rows, objective: Objective, may_fuse: bool) -> list[PlainPasses | NumbaPasses]:
+    """Divide the rows, in their order, into runs that one kind of pass can take together."""
+    may_fuse = may_fuse and should_fuse(row[0] for row in rows)
+    runs = groupby(rows, lambda row: (may_fuse and suits_numba(row), row[0].device, row[0].dtype))
+    return [(NumbaPasses if is_fused else PlainPasses)(list(run), objective) for (is_fused, _, _), run in runs]

@@ -7,20 +7,26 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from ..._kernels.optim.constants import FLOOR, PULL, SQUARE_DECAY
 from ..._warn import warn
 from .._averaging.averager import Averager
 from .._base import Closure, Entry, Group, Rule, StateDict, refuse_start_in_graph
-from .._pytorch import foreach_copy_
-from .._scalars import Scalar, minimum, on_device, ratio, where
-from .._tensors import as_real, squared_norm, total, wide_dtype, wide_zeros
-from .auto_passes import BUFFERS, PULL, FusedPasses, Objective, PlainPasses, plan_passes
-from .step_finder import SQUARE_DECAY, Finder, Move, advance
+from .._chunks import chunks, read_checksums
+from .._deepspeed import Masters
+from .._pytorch import eager, local_shard
+from .._scalars import Scalar, count_dtype, on_device, ratio
+from .._shards import ProcessGroups, local_gradient, on_any_shard, process_groups, refuse_fsdp1, sum_over_shards
+from .._tensors import as_real, total, wide_dtype, wide_zeros
+from .auto_step import Finish, Row, plan_step
+from .step_finder import Finder
 
-_FLOOR = 0.1  # Of a parameter's mean gradient size. It keeps rarely used coordinates from leaping.
-_GROUP_FLOOR = 1e-4  # Of the group's. It holds still a parameter whose gradient is only rounding error.
-_TINIEST_FLOOR = 1e-30
-_FULL_VOTE = 256  # The slope of a smaller parameter is noisy, and counts for less.
+_BUFFERS = ("start", "lead", "square", "residual")
+_PICKLED = ("_step_checksums", "_unstarted", "_has_a_model", "_level", "_checksums")
 _TINY_LR = 0.02
+_EDITED = -1.0  # A checksum that no weights have,
+_UNKNOWN = -2.0  # and one that stands for any.
+
+Sums = tuple[Tensor, list[ProcessGroups]]  # This process's sums for some rows, and the processes that share each row.
 
 
 class AutoSGD(Rule, Averager):
@@ -36,9 +42,12 @@ class AutoSGD(Rule, Averager):
     Jin 2023), with r the largest root-mean-square distance of x from its start: η = r² √(mean ‖g‖² / Σ r² ‖g‖²).
     A gradient's norm is clipped to three times the recent peak, so that one outlying batch does no lasting harm.
 
-    The parameters are close enough to x to be evaluated as they are, and `eval` swaps in x itself. Each group finds its
-    own step. The state is three copies of the parameters in at least float32, and a fourth for half-precision ones, so
-    that small steps are not rounded away. A step reads nothing from a GPU.
+    The parameters are close enough to x to be evaluated as they are, and `eval` swaps in x itself. A parameter
+    that has been edited since the last step, as by a clamp or a mask, stays as it is, for x knows nothing of the edit.
+
+    Each group finds its own step. The state is three copies of the parameters in at least float32, and a fourth for
+    half-precision ones, so that small steps are not rounded away. A step reads nothing from a GPU. On sharded
+    parameters it makes one collective, and `state_dict` and `eval` must be called on every process.
 
     Args:
         params: Parameters, or groups of them.
@@ -60,6 +69,13 @@ class AutoSGD(Rule, Averager):
     """
 
     _limits: ClassVar = {"lr": {"at_least": 0}, "weight_decay": {"at_least": 0}}
+    _step_checksums: dict[Tensor, Scalar]  # Of each parameter as its last step left it.
+    _unstarted: set[Tensor]  # Parameters that have an entry, but whose first real step is still to come.
+    _unfinished: list[tuple[Sums, Finish]]  # What the last step left for the next collective.
+
+    @classmethod
+    def _initial_attributes(cls) -> dict[str, Any]:
+        return super()._initial_attributes() | {"_step_checksums": {}, "_unstarted": set(), "_unfinished": []}
 
     def __init__(
         self,
@@ -75,6 +91,7 @@ class AutoSGD(Rule, Averager):
         settings = {"lr": lr, "weight_decay": weight_decay}
         switches = {"decoupled_weight_decay": bool(decoupled_weight_decay), "maximize": bool(maximize)}
         super().__init__(params, settings | switches | Finder()._asdict())
+        self._note_parameters()
 
     @property
     def step_size(self) -> float:
@@ -96,114 +113,210 @@ class AutoSGD(Rule, Averager):
         return device.type == "cpu" and not self.capturable
 
     def _new_count(self, key: str, value: Scalar, device: torch.device) -> Scalar:
+        if isinstance(value, Tensor) and value.ndim:  # A master of DeepSpeed's has a size for each of its parameters.
+            return value.to(device, count_dtype(device), copy=True)
         return float(value) if self._is_on_host(device) else on_device(value, device)
 
-    def _update(self, group: Group) -> None:
-        parameters = [each for each in group["params"] if each.grad is not None and each.numel()]
-        if not parameters:
+    # A step.
+
+    @eager
+    @torch.no_grad()
+    def _update_groups(self) -> None:
+        masters = self._masters()
+        if masters is not None and masters.take_probe():
             return
-        self._start_entries(group, parameters)
-        device = parameters[0].device
-        on_host = self._is_on_host(device)
-        old = Finder(*self._numbers([(group, key) for key in Finder._fields], device))
-        lr = self._learning_rate(group)
-        decay = group["weight_decay"]
-        is_decoupled = group["decoupled_weight_decay"]
-        objective = Objective(-1.0 if group["maximize"] else 1.0, decay * (not is_decoupled), decay * is_decoupled)
-        passes = plan_passes(parameters, self.state, objective, may_fuse=on_host)
+        is_flattened = _is_flattened(masters)
+        steps = []
+        moved = []
+        for group in self.param_groups:
+            parameters = [each for each in group["params"] if each.grad is not None and each.numel()]
+            if parameters:
+                on_host = self._is_on_host(parameters[0].device) and not is_flattened
+                rows = self._prepare(group, parameters, is_flattened)
+                steps.append(plan_step(group, rows, self._learning_rate(group), on_host))
+                moved += parameters
+        groups = [[row.groups for row in step.rows] for step in steps]
+        measures = self._add_up([(step.measure(), each) for step, each in zip(steps, groups, strict=True)])
+        for step, measured, each in zip(steps, measures, groups, strict=True):
+            if (applied := step.apply(measured)) is not None:
+                self._unfinished.append(((applied[0], each), applied[1]))
+        torch.autograd.graph.increment_version(moved)
+        # A graph must hold a whole step.
+        if self.capturable or not any(map(any, groups)):
+            self._add_up([])
 
-        # Vectors have an entry for each parameter, in the order of the passes.
-        parameters = [parameter for each in passes for parameter in each.parameters]
-        real_lengths = [_real_length(parameter) for parameter in parameters]
-        lengths = _vector(real_lengths, device)
-        measures = _join([each.measure(not on_host or old.is_searching) for each in passes], lengths)
-        square = measures[:, 0].sum()
-        if on_host:
-            if not (lr and square):
-                return
-            slope = float(_slope(measures, lengths)) if old.is_searching else 0.0
-            new, move = advance(old, lr, float(square), slope, sum(real_lengths))
-        else:
-            new, move = advance(old, lr, square, _slope(measures, lengths), sum(real_lengths))
-            is_taken = (square != 0) & (lr != 0)
-            new = Finder(*(where(is_taken, *pair) for pair in zip(new, old, strict=True)))
-            move = Move(*(where(is_taken, *pair) for pair in zip(move, Move(), strict=True)))
+    def _add_up(self, tables: list[Sums]) -> list[Tensor]:
+        """Return the totals of these sums over the shards. Those of the last step go along, and it is finished."""
+        finishes = [finish for _, finish in self._unfinished]
+        tables = [*(each for each, _ in self._unfinished), *tables]
+        self._unfinished.clear()
+        totals = [table for table, _ in tables]
+        groups = [row for _, each in tables for row in each]
+        if any(groups):
+            # Single-precision terms add up exactly in double, so the order in which a collective takes them is moot.
+            joined = torch.cat([table.to(totals[0].device) for table in totals]).float().to(totals[0].dtype)
+            parts = sum_over_shards(joined, groups).split([*map(len, totals)])
+            totals = [part.to(table.device) for part, table in zip(parts, totals, strict=True)]
+        for finish, table in zip(finishes, totals, strict=False):
+            finish(table)
+        return totals[len(finishes) :]
 
-        distance = self._apply(passes, move, new.mean_square, measures[:, 0], lengths)
-        new = new._replace(distance=float(distance) if on_host else where(is_taken, distance, old.distance))
-        _store([(group, key) for key in Finder._fields], list(new))
-
-    def _apply(
-        self, passes: list[PlainPasses | FusedPasses], move: Move, mean_square: Scalar, squares: Tensor, lengths: Tensor
-    ) -> Tensor:
-        """Take the step, and return the distance of the average from the start, in the metric of the step."""
-        places = [(self.state[parameter], "size") for each in passes for parameter in each.parameters]
-        # The floors come from the sizes at the step before, which lets one pass over memory do all the rest.
-        sizes = _vector(self._numbers(places, lengths.device), lengths.device) * move.keep**0.5
-        sizes = torch.where(sizes > 0, sizes, move.clip * (squares / lengths).sqrt())
-        floors = _FLOOR * sizes + _GROUP_FLOOR * (mean_square / lengths.sum()) ** 0.5 + _TINIEST_FLOOR
-        parts = floors.split([len(each.parameters) for each in passes])
-        sums = _join([each.apply(move, part) for each, part in zip(passes, parts, strict=True)], lengths)
-        sizes = sums[:, 0] / lengths
-        _store(places, sizes.tolist() if self._is_on_host(sizes.device) else list(sizes))
-        size, of_weights, of_average = sums.sum(0)
-        # Where a loop clamps the weights, z runs on without them, so their own distance sets a limit.
-        return (minimum(4 * of_weights, of_average) / (size + floors @ lengths)).sqrt()
-
-    def _start_entries(self, group: Group, parameters: list[Tensor]) -> None:
+    def _prepare(self, group: Group, parameters: list[Tensor], is_flattened: bool) -> list[Row]:
+        """Start the parameters that are new, and return the rows of all."""
         new = [parameter for parameter in parameters if "start" not in self.state[parameter]]
         if new:
             refuse_start_in_graph()
-        if new and not any("start" in self.state.get(parameter, ()) for parameter in group["params"]):
-            weight_size = (squared_norm(new) / sum(map(_real_length, new))).sqrt()
-            group["weight_size"] = self._new_count("size", weight_size, new[0].device)
-        for parameter in new:
-            self.state[parameter].update({name: wide_zeros(parameter) for name in BUFFERS})
-            self.state[parameter]["start"].copy_(parameter)
-            _complete(self.state[parameter], parameter)
+            refuse_fsdp1(new)
+            for parameter in new:
+                self.state[parameter].update({name: wide_zeros(parameter) for name in _BUFFERS[:3]})
+                _complete(self.state[parameter], parameter)
+            self._unstarted.update(new)
+        make_rows = self._segment_rows if is_flattened else self._rows
+        rows = [row for parameter in parameters for row in make_rows(parameter)]
+        if self._unstarted and not self._unstarted.isdisjoint(parameters):
+            self._start(group, parameters, rows)
+        return rows
 
-    def _numbers(self, places: list[tuple[dict[str, Any], str]], device: torch.device) -> list[Scalar]:
-        """Return the numbers at these keys, first bringing any that are new or were loaded into the right form."""
-        if self._is_on_host(device):
-            return [float(holder[key]) for holder, key in places]
-        for holder, key in places:
-            if not (isinstance(holder[key], Tensor) and holder[key].device == device):
-                holder[key] = on_device(holder[key], device)
-        return [holder[key] for holder, key in places]
+    def _start(self, group: Group, parameters: list[Tensor], rows: list[Row]) -> None:
+        """Take the weights as they are now for the start."""
+        refuse_start_in_graph()
+        for parameter in self._unstarted.intersection(parameters):
+            self._restart_average(parameter, self.state[parameter])
+        if all(each in self._unstarted or not self.state.get(each) for each in group["params"]):
+            device = parameters[0].device
+            squares = torch.zeros(len(rows), 1, dtype=count_dtype(device), device=device)
+            for index, row in enumerate(rows):
+                for chunk in chunks([row.tensors[2:3]]):
+                    (start,) = chunk.columns[0]
+                    # A sum in double that is rounded to single does not depend on the number of threads.
+                    squares[index] += start.square().sum(dtype=squares.dtype).to(device, start.dtype)
+            square = sum_over_shards(squares, [row.groups for row in rows]).sum()
+            group["weight_size"] = self._new_count("size", (square / sum(row.length for row in rows)).sqrt(), device)
+        # Distributed checkpointing steps with a rate of 0 on the host, perhaps before the real weights are loaded.
+        lr = group["lr"]
+        if (isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0:
+            self._unstarted.difference_update(parameters)
+
+    def _tensors(self, parameter: Tensor) -> list[Tensor]:
+        entry = self.state[parameter]
+        gradient = local_gradient(parameter)
+        gradient = gradient if gradient.layout == torch.strided else gradient.to_dense()
+        tensors = [local_shard(parameter), gradient, *(local_shard(entry[name]) for name in _BUFFERS if name in entry)]
+        return [*map(as_real, tensors)] if parameter.is_complex() else tensors
+
+    def _rows(self, parameter: Tensor) -> list[Row]:
+        self._step_checksums.setdefault(parameter, _UNKNOWN)
+        places = (self.state[parameter], "size"), (self._step_checksums, parameter)
+        return [Row(self._tensors(parameter), _real_length(parameter), *places, process_groups(parameter))]
+
+    def _segment_rows(self, master: Tensor) -> list[Row]:
+        """Return a row for each parameter in one of ZeRO's masters, so that the rule is the same as without ZeRO."""
+        masters = self._masters()
+        assert masters is not None
+        segments, group = masters.segments(master)
+        entry = self.state[master]
+        if not (isinstance(entry["size"], Tensor) and entry["size"].ndim):
+            entry["size"] = torch.zeros(len(segments), dtype=count_dtype(master.device), device=master.device)
+        sizes = dict(enumerate(entry["size"]))
+        unread = dict(enumerate(torch.empty_like(entry["size"])))  # DeepSpeed undoes any edit of the model.
+        tensors = self._tensors(master)
+        return [
+            Row([each[part] for each in tensors], length, (sizes, index), (unread, index), (group,))
+            for index, (part, length) in enumerate(segments)
+            if length
+        ]
+
+    # Saving and loading.
+
+    def _edited(self) -> set[Tensor]:
+        """Return the parameters that are not as their last step left them. Every process must call this."""
+        iterates = self._iterates()
+        stepped = {each: float(self._step_checksums[each]) for each in iterates if each in self._step_checksums}
+        pairs = zip(stepped.items(), read_checksums([iterates[parameter] for parameter in stepped]), strict=True)
+        return on_any_shard({parameter: left not in (found, _UNKNOWN) for (parameter, left), found in pairs})
+
+    @eager
+    def state_dict(self) -> StateDict:
+        """Return the state in PyTorch's usual form. With sharded parameters, every process must call this."""
+        self._add_up([])
+        saved = super().state_dict()
+        edited = self._edited()
+        for name, parameter in self._named(saved).items():
+            if parameter in edited:  # A key of its own would keep older distributed checkpoints from loading.
+                saved["state"][name] = saved["state"][name] | {"size": -saved["state"][name]["size"]}
+        return self._with_swap(saved)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._add_up([])
+        return super().__getstate__() | {name: getattr(self, name) for name in _PICKLED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for parameter, entry in self._entries().items():
+            _complete(entry, parameter)
+        self._note_state()
 
     def _load(self, state_dict: StateDict, parameters: dict[Any, Tensor]) -> None:
         added = {"decoupled_weight_decay": False, "maximize": False} | Finder()._asdict()
         groups = [added | group if "radius" in group else group for group in state_dict["param_groups"]]
         super()._load(state_dict | {"param_groups": groups}, parameters)
+        self._unfinished.clear()
+        self._unstarted.clear()
+        self._step_checksums.clear()
         for group in self.param_groups:
             entries = {each: self.state[each] for each in group["params"] if "start" in self.state.get(each, ())}
             for parameter, entry in entries.items():
                 _complete(entry, parameter)
-            if entries and group["count"] and not group["mean_square"]:
+                if torch.as_tensor(entry["size"]).sum() < 0:
+                    entry["size"] = -entry["size"]
+                    self._step_checksums[parameter] = _EDITED
+            if not group["count"]:
+                self._unstarted.update(entries)
+            elif entries and not group["mean_square"]:
                 _migrate_first_release(group, entries)
 
-    def _swap_level(self) -> int:
-        return next((self.state[each].get("swapped", 0) for each in self._parameters() if self.state.get(each)), 0)
+    # The average.
+
+    def _is_new(self) -> bool:
+        return not any(group["count"] for group in self.param_groups)
 
     def _entries(self) -> Mapping[Tensor, Entry]:
         return {key: entry for key, entry in self.state.items() if isinstance(key, Tensor) and "lead" in entry}
 
     def _averages(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for parameter, entry in self._entries().items():
-            yield parameter, (parameter + entry.get("residual", 0)).add(entry["lead"], alpha=PULL - 1)
+        edited = self._edited()
+        iterates = self._iterates().items()
+        return (
+            (each, iterate if each in edited else _average(iterate, self.state[each])) for each, iterate in iterates
+        )
 
-    def _set_iterate_aside(self, parameter: Tensor, entry: Entry) -> None:
-        entry["aside"] = parameter.clone()
-
-    def _take_iterate_back(self, parameter: Tensor, entry: Entry) -> Tensor:
-        # Distributed checkpointing loads only the keys of a new optimizer, which has no `aside`.
-        return entry.pop("aside") if "aside" in entry else parameter.add(entry["lead"], alpha=1 - PULL)
+    def _iterate_of_old_swap(self, parameter: Tensor, entry: Entry) -> Tensor:
+        if "aside" in entry:
+            return entry.pop("aside")
+        return parameter.add(entry["lead"], alpha=1 - PULL).to(parameter.dtype)  # Distributed checkpoints left it out.
 
     def _restart_average(self, parameter: Tensor, entry: Entry) -> None:
-        entry["start"].copy_(parameter)
+        start = as_real(local_shard(entry["start"]).copy_(local_shard(parameter)))
+        start.nan_to_num_(torch.nan, 0, 0)
         entry["lead"].zero_()
         if "residual" in entry:
             entry["residual"].zero_()
+
+
+def _is_flattened(masters: Masters | None) -> bool:
+    """Return whether each tensor that is stepped holds shards of many parameters, as under ZeRO."""
+    if masters is not None and masters.has_split_groups():
+        raise ValueError(
+            "AutoSGD finds one step for each group, but DeepSpeed steps a group in parts; "
+            "raise zero_optimization.sub_group_size above the number of weights that a process holds"
+        )
+    return masters is not None and masters.stage > 0
+
+
+def _average(weight: Tensor, entry: Entry) -> Tensor:
+    lead = local_shard(entry["lead"])
+    weight = weight.to(lead.device)
+    return (weight + local_shard(entry["residual"]) if "residual" in entry else weight).add(lead, alpha=PULL - 1)
 
 
 def _complete(entry: Entry, parameter: Tensor) -> None:
@@ -224,7 +337,7 @@ def _migrate_first_release(group: Group, entries: dict[Tensor, Entry]) -> None:
     mean_square = float(total(square.sum() for square in squares))
     mean_size = float(total(square.sqrt().sum() for square in squares)) / length
     old_radius = float(group["radius"])
-    step_size = (1 + _FLOOR) * mean_size * ratio(old_radius**2, float(group["gradient_sum"]) ** 0.5)
+    step_size = (1 + FLOOR) * mean_size * ratio(old_radius**2, float(group["gradient_sum"]) ** 0.5)
     radius = old_radius / length**0.5
     peak_lr: Scalar = group.get("initial_lr", group["lr"])
     finder = Finder(
@@ -239,32 +352,5 @@ def _migrate_first_release(group: Group, entries: dict[Tensor, Entry]) -> None:
     group.update(finder.without_search()._asdict())
 
 
-def _slope(measures: Tensor, lengths: Tensor) -> Tensor:
-    """Return the mean cosine between gradient and offset. One for each parameter is less noisy than one for all."""
-    squares, products, offset_squares = measures.T
-    norms = squares.sqrt() * offset_squares.sqrt()
-    votes = lengths.clamp(max=_FULL_VOTE) * (norms > 0)
-    return ratio(votes @ ratio(products, norms), votes.sum())
-
-
 def _real_length(parameter: Tensor) -> int:
     return parameter.numel() * (2 if parameter.is_complex() else 1)
-
-
-def _vector(numbers: list[Scalar], device: torch.device) -> Tensor:
-    if device.type == "cpu" and not isinstance(numbers[0], Tensor):
-        return torch.tensor(numbers, dtype=torch.float64, device=device)
-    # Copying a list to a GPU would wait for it, and filling does not.
-    return torch.stack([each if isinstance(each, Tensor) else on_device(each, device) for each in numbers])
-
-
-def _join(tables: list[Tensor], like: Tensor) -> Tensor:
-    return torch.cat([table.to(like.device, like.dtype) for table in tables])
-
-
-def _store(places: list[tuple[dict[str, Any], str]], values: list[Scalar]) -> None:
-    if isinstance(values[0], Tensor):  # In place, where a CUDA graph reads them.
-        foreach_copy_([holder[key] for holder, key in places], values)
-    else:
-        for (holder, key), value in zip(places, values, strict=True):
-            holder[key] = value

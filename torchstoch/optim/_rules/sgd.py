@@ -1,19 +1,26 @@
 """Stochastic gradient descent with steps that shrink by a fixed law."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._base import Group, Rule
-from .._fused import Blends, descend_fused
-from .._pytorch import foreach_add, foreach_add_, foreach_copy_, foreach_mul_, is_watched
-from .._scalars import next_count
-from .._tensors import add_scaled_, dense_gradient, squared_norm
+from .._chunks import by_kind, chunks
+from .._fused import Blends, address_table, should_fuse, suits_numba
+from .._pytorch import foreach_add, foreach_add_, foreach_copy_, foreach_mul_, is_watched, local_shard
+from .._scalars import next_count, vector
+from .._shards import local_gradient
+from .._tensors import add_scaled_, squared_norm
+from .._triton import is_trusted, suits_triton, trial_column
+
+Row = tuple[Tensor, Tensor, Tensor]  # Weights, gradient and velocity. With no momentum the last is the weights again.
+Steps = Tensor | Sequence[float]  # A step's size, and 1 if it counts or else 0: for all rows, or in a column for each.
 
 
 class _CountingRule(Rule):
@@ -65,7 +72,7 @@ class DecayingSGD(_CountingRule):
         5.0
     """
 
-    _blends: Blends | None = None
+    _blends: Blends | None
     _limits: ClassVar = {
         "lr": {"at_least": 0},
         "power": {"at_least": 0},
@@ -89,6 +96,10 @@ class DecayingSGD(_CountingRule):
         settings = {"lr": lr, "power": power, "offset": offset, "momentum": momentum, "weight_decay": weight_decay}
         super().__init__(params, settings)
 
+    @classmethod
+    def _initial_attributes(cls) -> dict[str, Any]:
+        return super()._initial_attributes() | {"_blends": None}
+
     @contextmanager
     def _blending(self, blends: Blends) -> Iterator[None]:
         # A hook or a subclass might move the parameters after the kernel has blended them.
@@ -99,30 +110,28 @@ class DecayingSGD(_CountingRule):
             self._blends = None
 
     def _update(self, group: Group) -> None:
-        if self.capturable:
-            self._update_on_device(group)
-            return
         momentum = group["momentum"]
         decay = group["weight_decay"]
+        if self.capturable:
+            parameters, counts = self._count_on_device(group)
+            if parameters:
+                steps = self._learning_rate(group) / (counts.clamp(min=1) + group["offset"]) ** group["power"]
+                rows = [self._row(parameter, momentum) for parameter in parameters]
+                _descend(rows, torch.stack([steps, counts.clamp(max=1)]), momentum, decay)
+                torch.autograd.graph.increment_version(parameters)
+            return
         for count, parameters in self._count_on_host(group).items():
-            velocities = {parameter: self._velocity(parameter) for parameter in parameters} if momentum else {}
-            if not count:
-                continue
-            step = float(group["lr"]) / (count + group["offset"]) ** group["power"]
-            rest = descend_fused(parameters, velocities, self._blends or {}, step, momentum, decay)
-            if rest and momentum:
-                _coast(rest, [velocities[parameter] for parameter in rest], step, momentum, decay)
-            elif rest:
-                _descend(rest, step, decay)
+            rows = [self._row(parameter, momentum) for parameter in parameters]
+            if count:
+                step = float(group["lr"]) / (count + group["offset"]) ** group["power"]
+                if parameters[0].is_cpu and should_fuse(parameters):
+                    rows = _descend_in_numba(parameters, rows, self._blends or {}, step, momentum, decay)
+                _descend(rows, (step, 1.0), momentum, decay)
+                torch.autograd.graph.increment_version(parameters)
 
-    def _update_on_device(self, group: Group) -> None:
-        parameters, counts = self._count_on_device(group)
-        steps = self._learning_rate(group) / (counts.clamp(min=1) + group["offset"]) ** group["power"]
-        for parameter, step, is_counted in zip(parameters, steps, counts > 0, strict=True):
-            direction = _penalised_gradient(parameter, group["weight_decay"])
-            if group["momentum"]:
-                direction = add_scaled_(self._velocity(parameter).mul_(group["momentum"]), direction, is_counted)
-            add_scaled_(parameter, direction, -step)
+    def _row(self, parameter: Tensor, momentum: float) -> Row:
+        weight = local_shard(parameter)
+        return weight, local_gradient(parameter), local_shard(self._velocity(parameter)) if momentum else weight
 
     def _velocity(self, parameter: Tensor) -> Tensor:
         state = self.state[parameter]
@@ -174,10 +183,11 @@ class Pegasos(_CountingRule):
         if self.capturable:
             parameters, counts = self._count_on_device(group)
             for parameter, step in zip(parameters, lr / (decay * counts.clamp(min=1)), strict=True):
-                add_scaled_(parameter, _penalised_gradient(parameter, decay), -step)
+                add_scaled_(parameter, _penalised(parameter.grad, parameter, decay), -step)
         else:
             for count, parameters in self._count_on_host(group).items():
-                _descend(parameters, lr / (decay * max(count, 1)), decay)
+                rows: list[Any] = [(each, each.grad, each) for each in parameters]
+                _descend_plainly(rows, (lr / (decay * max(count, 1)), 1.0), 0, decay)
         if group["project"] and any(parameter.grad is not None for parameter in group["params"]):
             trained = [each for each in group["params"] if each.requires_grad or each.grad is not None]
             shrink = (decay * squared_norm(trained) * (lr != 0)).rsqrt().clamp(max=1)
@@ -185,28 +195,92 @@ class Pegasos(_CountingRule):
                 parameter.mul_(shrink.to(parameter.device))
 
 
-def _penalised_gradient(parameter: Tensor, decay: float) -> Tensor:
-    gradient = _gradient_like(parameter)
-    return gradient.add(parameter, alpha=decay) if decay else gradient
+def _descend(rows: list[Row], steps: Steps, momentum: float, decay: float) -> None:
+    """Step the rows in Triton's kernel if it suits them all, and otherwise plainly."""
+    on_device = isinstance(steps, Tensor)
+    if not rows:
+        return
+    if not all(suits_triton(row) and row[0].dtype == row[2].dtype for row in rows):
+        _descend_plainly(rows, steps, momentum, decay)
+        return
+    from ..._kernels.optim.cuda.steps import descend_rows
+
+    for (device, *dtypes), part, numbers in by_kind(rows, steps):
+        if is_trusted("DecayingSGD", _trial, device, dtypes[0], dtypes[1], on_device):
+            descend_rows(part, numbers, momentum, decay)
+        else:
+            _descend_plainly(part, numbers, momentum, decay)
 
 
-def _descend(parameters: list[Tensor], step: float, decay: float) -> None:
-    directions = [parameter.grad for parameter in parameters]
-    if step * decay > 0.5:  # This form lets the first step of Pegasos erase the weights exactly,
-        foreach_mul_(parameters, 1 - step * decay)
-    elif decay:  # but a factor near 1 would round to no change at all.
-        directions = foreach_add([_gradient_like(parameter) for parameter in parameters], parameters, alpha=decay)
-    foreach_add_(parameters, directions, alpha=-step)
+def _descend_plainly(rows: Sequence[Sequence[Tensor]], steps: Steps, momentum: float, decay: float) -> None:
+    if isinstance(steps, Tensor):
+        for (weight, gradient, velocity), (size, counts) in zip(rows, steps.T, strict=True):
+            direction = _penalised(gradient, weight, decay)
+            if momentum:
+                direction = add_scaled_(velocity.mul_(momentum), direction, counts)
+            add_scaled_(weight, direction, -size)
+        return
+    step = steps[0]
+    # Only a penalty with no momentum makes copies.
+    for columns in (chunk.columns for chunk in chunks(rows)) if decay and not momentum else [zip(*rows, strict=True)]:
+        weights, directions, velocities = columns
+        if momentum:
+            foreach_mul_(velocities, momentum)
+            foreach_add_(velocities, [*map(_in_layout_of, directions, weights)])
+            if decay:
+                foreach_add_(velocities, weights, alpha=decay)
+            directions = velocities
+        elif step * decay > 0.5:  # This form lets the first step of Pegasos erase the weights exactly,
+            foreach_mul_(weights, 1 - step * decay)
+        elif decay:  # but a factor near 1 would round to no change at all.
+            directions = foreach_add([*map(_in_layout_of, directions, weights)], weights, alpha=decay)
+        foreach_add_(weights, directions, alpha=-step)
 
 
-def _coast(parameters: list[Tensor], velocities: list[Tensor], step: float, momentum: float, decay: float) -> None:
-    foreach_mul_(velocities, momentum)
-    foreach_add_(velocities, [_gradient_like(parameter) for parameter in parameters])
-    if decay:
-        foreach_add_(velocities, parameters, alpha=decay)
-    foreach_add_(parameters, velocities, alpha=-step)
+def _descend_in_numba(
+    parameters: list[Tensor], rows: list[Row], blends: Blends, step: float, momentum: float, decay: float
+) -> list[Row]:
+    """Step the rows that suit the kernel, with their average, which is removed from `blends`, and return the rest."""
+    fused = []
+    fractions = []
+    rest = []
+    for parameter, row in zip(parameters, rows, strict=True):
+        averages, shares = blends.get(parameter, ((), ()))
+        # The kernel's form of the blend is accurate only for small fractions.
+        if len(shares) == 1 and 0 < shares[0] < 0.5 and suits_numba((*row, *averages)):
+            del blends[parameter]
+            fused.append((*row, *averages))
+            fractions.append(shares[0])
+        elif suits_numba(row):
+            fused.append((*row, row[0]))
+            fractions.append(0.0)
+        else:
+            rest.append(row)
+    if fused:
+        from ..._kernels.optim.descent import descend
+
+        descend(address_table(fused), np.array(fractions, np.float32), step, float(momentum), float(decay))
+    return rest
 
 
-def _gradient_like(parameter: Tensor) -> Any:
+def _trial(
+    uses_kernel: bool, device: torch.device, dtype: torch.dtype, gradient_dtype: torch.dtype, on_device: bool
+) -> list[Tensor]:
+    from ..._kernels.optim.cuda.steps import descend_rows
+
+    columns = [trial_column(seed, device, each) for seed, each in enumerate([dtype, gradient_dtype, dtype])]
+    rows = list(zip(*columns, strict=True))
+    steps = torch.stack([vector([0.5, 0.25, 1, 2], device), vector([1, 0, 1, 1], device)]) if on_device else (0.5, 1.0)
+    for momentum, decay in [(0.9, 0.3), (0, 0)]:
+        (descend_rows if uses_kernel else _descend_plainly)(rows, steps, momentum, decay)
+    return [torch.cat(columns[0]), torch.cat(columns[2])]
+
+
+def _penalised(gradient: Any, weight: Tensor, decay: float) -> Tensor:
+    gradient = _in_layout_of(gradient, weight)
+    return gradient.add(weight, alpha=decay) if decay else gradient
+
+
+def _in_layout_of(gradient: Tensor, weight: Tensor) -> Tensor:
     """Return the gradient in the layout of its parameter, which may itself be sparse."""
-    return dense_gradient(parameter) if parameter.layout == torch.strided else parameter.grad
+    return gradient.to_dense() if weight.layout == torch.strided != gradient.layout else gradient

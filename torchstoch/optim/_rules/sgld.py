@@ -9,7 +9,8 @@ from torch.optim.optimizer import ParamsT
 from ..._checks import check_count
 from ..._seeds import derive_seed, resolve_seed
 from .._base import Group, Rule
-from .._tensors import add_scaled_, as_real, dense_gradient, sharded_like, wide_dtype
+from .._shards import sharded_like
+from .._tensors import add_scaled_, as_real, dense_gradient, wide_dtype
 
 # The constants of SplitMix64 (Steele, Lea and Flood 2014), as signed integers: its increment, and the shift and the
 # multiplier of each round.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._base import Closure, Entry, Group, Rule, is_capturing
-from .._pytorch import eager
+from .._base import Closure, Entry, Group, Rule
+from .._pytorch import eager, is_capturing
 from .._tensors import add_scaled_, dense_gradient, forked_random_state, wide_zeros
 
 

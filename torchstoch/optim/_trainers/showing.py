@@ -1,4 +1,4 @@
-"""What the callbacks for Lightning and Transformers share: showing the average to a trainer, and hiding it again."""
+"""Showing the average to a trainer, and hiding it again."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -75,6 +75,8 @@ class Showing:
     validation: Validation | None
 
     def __post_init__(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer._check_model(self.model)
         self._post_hoc = [each for each in self.optimizers if isinstance(each, PostHocAveraging)]
         if self.validation and not self._post_hoc:
             raise ValueError("only PostHocAveraging can choose a length; wrap the optimizer in it, or drop the choice")
@@ -99,7 +101,7 @@ class Showing:
     @property
     def is_swapped(self) -> bool:
         """Whether the model holds the averages. A trainer or a user's hook may also have called `eval` or `train`."""
-        return all(optimizer._swap_level() or not optimizer._entries() for optimizer in self.optimizers)
+        return all(optimizer._is_swapped() or not optimizer._entries() for optimizer in self.optimizers)
 
     @property
     def is_shown(self) -> bool:
@@ -123,9 +125,14 @@ class Showing:
                 self._swap_in(step)
         self._was_shown = True
 
+    def prepare_to_save(self) -> None:
+        """Call this after an evaluation, in which layers may have merged their adapters into frozen weights."""
+        for optimizer in reversed(self.optimizers):
+            optimizer._unmerge_layers()
+
     def hide(self) -> None:
         for optimizer in reversed(self.optimizers):
-            if optimizer._swap_level():
+            if optimizer._is_swapped():
                 optimizer.train(self.model)
         self._was_shown = False
         self._holds_checkpoint = False
@@ -166,16 +173,12 @@ class Showing:
             yield
 
 
-def has_other_processes() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
 def _taken(batches: int | list[Any], loader: Callable[[], Any]) -> list[Any]:
     return take_batches(loader(), batches) if isinstance(batches, int) else batches
 
 
 def _average_over_processes(tensor: Tensor) -> Tensor:
-    if has_other_processes():
+    if dist.is_available() and dist.is_initialized():
         dist.all_reduce(tensor)
         tensor /= dist.get_world_size()
     return tensor
