@@ -1,4 +1,4 @@
-"""RBMs on clustered and small data, beside rbms and scikit-learn at equal time. About two hours on two cores.
+"""RBMs on clustered and small data, beside rbms and scikit-learn at equal time. About an hour and a half on two cores.
 
 The tables are read from the folder that TORCHSTOCH_REFERENCE names, and Fashion-MNIST from that in FASHION_MNIST, by
 default where Debian's package dataset-fashion-mnist puts it.
@@ -6,18 +6,16 @@ default where Debian's package dataset-fashion-mnist puts it.
 
 import gzip
 import os
-import time
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
+from release import latest_release
 from report import chosen_parts, print_table, seconds
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -26,10 +24,9 @@ from torchstoch import datasets
 from torchstoch.evaluation import check_samples
 from torchstoch.likelihood import log_likelihood, log_partition
 from torchstoch.nn import RBM
-from torchstoch.training import _descent, fit
-from torchstoch.training._stages import Stage
+from torchstoch.training import fit
 
-SEEDS = range(5)
+SEEDS = range(3)
 PROBLEMS = range(100)
 HIDDEN = 100
 TABLES = ["genomes", "nips", "mushrooms", "jester", "nltcs", "plants"]
@@ -204,38 +201,22 @@ def fashion_rows() -> Iterator[list[object]]:
     yield ["1,000 sweeps from noise", *class_shares(rbm.gibbs(torch.rand(SAMPLES, 784), 1000))]
 
 
-def cost_rows(seeds: Iterable[int]) -> Iterator[list[object]]:
-    """The defaults on MNIST. The parts are timed within one run, as two runs differ by more than they take."""
-    images = datasets.mnist(train=True)[0].flatten(1)
-    test = datasets.binarize(datasets.mnist(train=False)[0], seed=0)
-    parts = [(Stage, "cluster"), (Stage, "jump"), (_descent, "share_error"), (_descent, "calibrate")]
-    times: Counter[str] = Counter()
-
-    def timed(function: Callable[..., object]) -> Callable[..., object]:
-        def run(*arguments: object, **options: object) -> object:
-            start = time.perf_counter()
-            result = function(*arguments, **options)
-            times[function.__name__] += time.perf_counter() - start
-            return result
-
-        return run
-
-    for seed in seeds:
-        times.clear()
-        with ExitStack() as patches:
-            for owner, name in parts:
-                patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
-            rbm, spent = trained(images, 500, seed)
-        yield [
-            f"{spent:.1f}",
-            *(f"{times[name]:.2f}" for _, name in parts),
-            f"{times.total() / (spent - times.total()):.1%}",
-            log_likelihood(rbm, test, seed=0, progress=False),
-        ]
+def speed_rows(names: Iterable[str]) -> Iterator[list[object]]:
+    """The whole default `fit`, with any search, in turns with the release."""
+    warm_up = "fit(RBM(40, 40), torch.eye(40).repeat(9, 1), epochs=3, progress=False)"
+    with latest_release(f"import torch; {warm_up}") as run, TemporaryDirectory() as folder:
+        for name in names:
+            data = datasets.mnist(train=True)[0].flatten(1) if name == "MNIST" else read_table(name)["train"]
+            hidden = 500 if name == "MNIST" else HIDDEN
+            torch.save(data, path := str(Path(folder, "data.pt")))
+            run(f"data = torch.load({path!r}); torch.manual_seed(0)")
+            theirs = seconds(partial(run, f"fit(RBM({data.shape[1]}, {hidden}), data, seed=0, progress=False)"))
+            ours = trained(data, hidden, 0)[1]
+            yield [name, f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.2f}x"]
 
 
 def main() -> None:
-    names = ["mixtures", "tables", "peers", "silhouettes", "fashion", "cost"]
+    names = ["mixtures", "tables", "peers", "silhouettes", "fashion", "speed"]
     parts = chosen_parts(__doc__, names, ["torch", "numba"])
     trained(torch.eye(20), 4, 0)  # Compiles the kernels.
     header = ["Data", "Trainer", "Seconds", "Test log-likelihood", "Worst share, points", "r of covariances"]
@@ -250,9 +231,8 @@ def main() -> None:
         print_table("Silhouettes", ["Seed", "Seconds", "AIS", "Reverse AIS"], silhouette_rows(SEEDS))
     if "fashion" in parts:
         print_table("Fashion-MNIST, % of each class", ["Rows", *map(str, range(10))], fashion_rows())
-    if "cost" in parts:
-        header = ["Seconds", "Clustering", "Jumps", "share_error", "Calibration", "Added", "AIS"]
-        print_table("The cost on MNIST", header, cost_rows(SEEDS))
+    if "speed" in parts:
+        print_table("Seconds", ["Data", "The release", "Now", "Speed"], speed_rows(["nips", "MNIST", "genomes"]))
 
 
 if __name__ == "__main__":

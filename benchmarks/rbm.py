@@ -22,14 +22,14 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from rbm_peers import BATCH, HIDDEN, Learnergy, Rbms, ScikitLearn
-from release import first_release
+from release import latest_release
 from report import chosen_parts, median_seconds, print_table, seconds
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torchstoch_recipes.mnist_dbn import OPTIMIZERS
 
 from torchstoch import datasets
-from torchstoch._kernels.belief_nets.cpu import descent, gradients, sampling
+from torchstoch._kernels.belief_nets.cpu import gradients, learners, sampling
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import RBM, ContrastiveDivergence
 from torchstoch.optim import DecayingSGD, PolyakAveraging
@@ -90,12 +90,12 @@ def loss_epoch(bits: Tensor) -> None:
 
 
 def loop_rows(bits: Tensor) -> Iterator[list[str]]:
-    """The three ways to train, beside `fit` of the first release."""
+    """The three ways to train, beside `fit` of the release."""
     settings = {"epochs": 1, "gibbs_steps": 1, "batch_size": BATCH, "progress": False}
-    with first_release("bits = datasets.binarize(datasets.mnist(train=True)[0], seed=0)") as run:
+    with latest_release("bits = datasets.binarize(datasets.mnist(train=True)[0], seed=0)") as run:
         contenders = {
             "scikit-learn": lambda: ScikitLearn(bits).epoch(),
-            "`fit` of the first release": lambda: run(f"fit(RBM(784, {HIDDEN}), bits, **{settings})"),
+            "`fit` of the release": lambda: run(f"fit(RBM(784, {HIDDEN}), bits, **{settings})"),
             "`fit`": lambda: fit(RBM(784, HIDDEN), bits, **settings),
             "A loop over `PCD`": lambda: pcd_epoch(bits),
             "`ContrastiveDivergence` with `PolyakAveraging(DecayingSGD)`": lambda: loss_epoch(bits),
@@ -139,7 +139,7 @@ def gaussian_rows(images: Tensor) -> Iterator[list[str]]:
 
 def profile_rows(images: Tensor) -> Iterator[list[str]]:
     """Where a step of `fit` spends its time. Outside the kernels, the interpreter runs alone."""
-    kernels = {"draw": sampling, "alternate": sampling, "compare": gradients, "descend": descent}
+    kernels = {"draw": sampling, "alternate": sampling, "compare": gradients, "descend": learners._Learner}
     spent: Counter[str] = Counter()
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""The first release, from this repository's history, in a process of its own, so that it can take turns in a run."""
+"""The latest release, from this repository's history, in a process of its own, so that it can take turns in a run."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-COMMIT = "32d31a8"
+COMMIT = "80a56c8"
 _SERVER = """
 import sys
 from torchstoch import datasets
@@ -21,7 +21,7 @@ for line in sys.stdin:
 
 
 @contextmanager
-def first_release(setup: str) -> Iterator[Callable[[str], None]]:
+def latest_release(setup: str) -> Iterator[Callable[[str], None]]:
     """Yield a function that runs a line of code under the release, after the line `setup`, and waits for it."""
     with TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", COMMIT, "torchstoch"], cwd=Path(__file__).parent.parent)

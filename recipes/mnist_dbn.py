@@ -32,6 +32,7 @@ OPTIMIZERS: dict[str, Any] = {
 CHECKPOINTS = ("pretraining.checkpoint", "joint.checkpoint")
 PICTURES = 200
 SAMPLE_SWEEPS = 20_000
+SAMPLES_TITLE = f"Samples, each annealed over {SAMPLE_SWEEPS:,} sweeps from a mean of the data"
 
 History = list[dict[str, Any]]
 
@@ -40,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = cli.parser("mnist-dbn", __doc__)
     add = parser.add_argument
     add("--hidden", type=cli.count(1), nargs="+", default=[200, 200, 200], help="units in each hidden layer")
-    add("--epochs", type=cli.count(1), help="passes for each layer; if not given, 25 on MNIST")
+    add("--epochs", type=cli.count(1), help="passes for each layer; if not given, 19 on MNIST")
     add("--joint-epochs", type=cli.count(0), help="passes of up-down; if not given, as many as --epochs")
     add("--data", default="mnist", help=f"{', '.join(NAMED_DATA)}, or an IDX or .npy file of images")
     add("--test-data", type=Path, help="a file of test images; otherwise a seventh of a --data file is held out")
@@ -116,7 +117,7 @@ def draw(dbn: DBN, train: Tensor, history: History, arguments: argparse.Namespac
     figures = {
         "data": plots.images(train[:: max(len(train) // PICTURES, 1)][:PICTURES], shape=shape, title="Training data"),
         "features": plots.images(features[:PICTURES], shape=shape, signed=True, title="First-layer features"),
-        "samples": plots.images(samples, shape=shape, title=f"Samples, each after {SAMPLE_SWEEPS:,} sweeps from noise"),
+        "samples": plots.images(samples, shape=shape, title=SAMPLES_TITLE),
         "training": plots.history(history),
     }
     for name, figure in figures.items():

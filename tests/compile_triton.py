@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from torchstoch._kernels.belief_nets.cuda import LARGE_TILES, SMALL_TILES, Tuning
 from torchstoch._kernels.belief_nets.cuda.backend import TritonBackend
 from torchstoch._kernels.belief_nets.cuda.launching import Launcher
-from torchstoch._kernels.belief_nets.interface import Offsets, Step
+from torchstoch._kernels.belief_nets.interface import Offsets, RuleState, Step
 from torchstoch._units import BINARY, Weights
 from torchstoch._units.mixed import CategoricalUnits
 
@@ -32,7 +32,8 @@ def launch_training(engine, rows, visible, hidden, units=BINARY):
     learner = engine.machine_learner(weights, units)
     contrast = learner.contrast(data, learner.advance(engine.draw(torch.empty(rows, hidden)), 2))
     offsets = Offsets(weights.input_bias, weights.bias)
-    learner.descend(contrast, Weights(*map(torch.empty_like, weights)), offsets, Step(0.1, 0.1, 0.1, 0.1, 0.1))
+    state = RuleState.undamped(Weights(*map(torch.empty_like, weights)), offsets)
+    learner.descend(contrast, state, Step(0.1, 0.1, 0.1, 0.1, 0.1))
 
 
 def launch_sampling(engine, rows, visible, hidden, units=BINARY):

@@ -11,6 +11,7 @@ from torchstoch.optim import (
     SVRG,
     AutoSGD,
     CenteredAdam,
+    DampedAdam,
     DecayingSGD,
     ExponentialAveraging,
     Pegasos,
@@ -27,6 +28,7 @@ RULES = {
     "SAGA": partial(SAGA, lr=0.1, size=PARTS, weight_decay=0.01),
     "AutoSGD": AutoSGD,
     "CenteredAdam": partial(CenteredAdam, lr=0.05, weight_decay=0.01),
+    "DampedAdam": partial(DampedAdam, lr=0.05, weight_decay=0.01),
     "SGLD": partial(SGLD, lr=0.1, size=10_000, weight_decay=0.01, seed=0),
 }
 
@@ -71,7 +73,11 @@ def loss_of(model, index, rows=slice(None)):
 
 
 def prepare(optimizer, index, loss):
-    """What SAGA and SVRG need before step `index`; `loss` takes the index of a batch."""
+    """What SAGA, SVRG and DampedAdam need before step `index`; `loss` takes the index of a batch."""
+    weight = optimizer.param_groups[0]["params"][0]
+    is_first_layer = type(weight) is nn.Parameter and weight.shape == (6, 4) and not weight.is_complex()
+    if hasattr(optimizer, "observe") and is_first_layer:
+        optimizer.observe(weight, 2 * batch(index)[0])
     if hasattr(optimizer, "select"):
         optimizer.select(index % PARTS)
     if hasattr(optimizer, "snapshot") and index % PARTS == 0:

@@ -60,3 +60,35 @@ def test_bad_arguments_are_named():
         check_samples(torch.eye(3), torch.eye(3), torch.eye(4))
     with pytest.raises(ValueError, match="check must be what"):
         plots.samples_against_data(torch.eye(3))
+
+
+def parity_rows(rows):
+    """Each column is a fair coin and each pair is independent, but every third column is the parity of two others."""
+    coins = torch.randint(2, (rows, 4, 2))
+    return torch.cat([coins, coins.sum(2, keepdim=True) % 2], 2).flatten(1).float()
+
+
+@pytest.mark.parametrize("has_held_out", [False, True])
+def test_a_classifier_sees_what_means_and_covariances_miss(has_held_out):
+    data, held_out = parity_rows(1000), parity_rows(500) if has_held_out else None
+    wrong = check_samples(torch.randint(2, (500, 12)).float(), data, held_out)
+    assert wrong.covariances["samples"].abs().max() < 0.05
+    assert wrong.classifier_auc > 0.9
+    assert "add hidden units" in wrong.verdict in str(wrong)
+    right = check_samples(parity_rows(500), data, held_out)
+    assert abs(right.classifier_auc - 0.5) < 3 * right.classifier_stderr
+    assert "cannot tell" in right.verdict
+
+
+def test_copies_are_called_so_and_few_rows_get_no_verdict():
+    data = torch.randn(600, 10)
+    assert "too near the training rows" in check_samples(data[:300], data, torch.randn(300, 10)).verdict
+    assert "too few rows" in check_samples(data[:5], data).verdict
+
+
+@pytest.mark.slow
+def test_the_classifiers_standard_error_covers_its_spread_on_real_rows():
+    checks = [check_samples(*(correlated_bits(rows) for rows in (200, 400, 150))) for _ in range(20)]
+    scores = torch.tensor([(check.classifier_auc - 0.5) / check.classifier_stderr for check in checks])
+    assert scores.max() < 3
+    assert 0.4 < scores.square().mean().sqrt() < 1.4

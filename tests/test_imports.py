@@ -12,7 +12,18 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # A part may import the parts in earlier rows, and none in its own row.
 LEVELS = [
-    {"_checks", "_console", "_cuda_graphs", "_precision", "_processes", "_progress", "_transfers", "_warn"},
+    {
+        "_checks",
+        "_console",
+        "_cuda_graphs",
+        "_damping",
+        "_two_sample",
+        "_precision",
+        "_processes",
+        "_progress",
+        "_transfers",
+        "_warn",
+    },
     {"_resampling", "_storage", "_seeds"},
     {"_units"},
     {"_kernels"},

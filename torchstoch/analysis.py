@@ -149,7 +149,7 @@ def substitutions(model: RBM | DBN, row: Any, *, seed: int | None = None) -> Ten
         fields = linear(statistic, weight, hidden_bias)[:, None]
         gains = changes(visible_bias[None])[0] + (softplus(fields + changes(weight)) - softplus(fields)).sum(0)
 
-    is_binary = torch.tensor([kind == "binary" for kind in units.kinds_of(rows.columns)], device="cpu")
+    is_binary = torch.tensor([kind in ("binary", "spin") for kind in units.kinds_of(rows.columns)], device="cpu")
     result = gains.new_full((rows.columns, max(size or 2 for size in sizes)), torch.nan)
     result[is_binary, :2] = 0
     is_discrete = is_categorical | is_binary[column_of]

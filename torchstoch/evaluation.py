@@ -1,12 +1,14 @@
 """A check of a model's samples against its data, which needs no likelihood."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._data.rows import Rows, as_table
+from ._two_sample import FOLDS, separation
 from .nn._belief_net import BeliefNet, check_model
 
 __all__ = ["SampleCheck", "check_samples"]
@@ -15,13 +17,16 @@ _PAIRED_COLUMNS = 1000
 _COMPONENTS = 4
 _MOST_POINTS = 2000  # Rows of each kind whose components and nearest neighbours are found.
 _POWER_STEPS = 12
+_STANDARD_ERRORS = 3
+_LEAST_CLASSIFIED = 2 * FOLDS
+_RIDGE = 0.05  # Of the mean variance. It keeps the inverse of a covariance finite.
 
 
 @dataclass(frozen=True)
 class SampleCheck:
     """What `check_samples` found. Print it for the figures, and pass it to `plots.samples_against_data` to see them.
 
-    Each attribute maps "data", "samples" and, if there were any, "held out" to a tensor on the CPU.
+    Each of the first four attributes maps "data", "samples" and, if there were any, "held out" to a tensor on the CPU.
 
     Attributes:
         means: The mean of each column, of shape (columns,).
@@ -30,12 +35,33 @@ class SampleCheck:
         components: At most 2,000 rows along the data's first four principal axes, of shape (rows, 4).
         distances: The squared distance from each of those rows to the nearest row of the data, of shape (rows,). For
             bits it is the number that differ. A row of the data is not its own neighbour.
+        classifier_auc: How well a classifier tells samples from real rows that it was not trained on: 0.5 if not at
+            all, and 1 if always. It is NaN with under ten rows of either kind.
+        classifier_stderr: The standard error of that, for samples that are as good as real.
     """
 
     means: dict[str, Tensor] = field(repr=False)
     covariances: dict[str, Tensor] = field(repr=False)
     components: dict[str, Tensor] = field(repr=False)
     distances: dict[str, Tensor] = field(repr=False)
+    classifier_auc: float = math.nan
+    classifier_stderr: float = math.nan
+
+    @property
+    def verdict(self) -> str:
+        """What the classifier's figure means, and what to do about it, in a sentence."""
+        if math.isnan(self.classifier_auc):
+            return "There are too few rows to train a classifier on."
+        figure = f"(AUC {self.classifier_auc:.3f} ± {self.classifier_stderr:.3f}, where 0.5 is chance)"
+        if self.classifier_auc < 0.5 + _STANDARD_ERRORS * self.classifier_stderr:
+            return f"A classifier cannot tell the samples from real rows {figure}."
+        samples, real = self.distances["samples"], self.distances.get("held out", self.distances["data"])
+        stderr = math.sqrt(samples.var() / len(samples) + real.var() / len(real))
+        if real.mean() - samples.mean() > _STANDARD_ERRORS * stderr:
+            advice = "They lie too near the training rows, so train on more rows or with more weight decay."
+        else:
+            advice = "The model misses some of the data's structure, so add hidden units or train it for longer."
+        return f"A classifier can tell the samples from real rows {figure}. {advice}"
 
     def figures(self) -> dict[str, dict[str, float]]:
         """Return, for the samples and for the real rows beside which to read them, the figures that are printed.
@@ -57,7 +83,7 @@ class SampleCheck:
         for name, figures in self.figures().items():
             means, covariances, distance = figures.values()
             lines.append(f"{name:10}{means:12.3f}{covariances:18.3f}{distance:21.4g}")
-        return "\n".join(lines)
+        return "\n".join([*lines, self.verdict])
 
 
 def check_samples(samples: Any, data: Any, held_out: Any = None, *, model: BeliefNet | None = None) -> SampleCheck:
@@ -66,6 +92,10 @@ def check_samples(samples: Any, data: Any, held_out: Any = None, *, model: Belie
     Good samples agree with the data about as well as `held_out` rows do. Those that lie nearer to the data than
     held-out rows do are partly copies. Columns are scaled by their standard deviation in the data, for the covariances,
     components and distances, unless all the data lies in [0, 1].
+
+    Means and covariances can match while much else is wrong. So a classifier is also trained to tell the samples from
+    the held-out rows, or without those from the data. It sees the columns, and of each row its principal components,
+    its distance to the nearest training row and its Mahalanobis distance, which sums all the pairs' correlations.
 
     Args:
         samples: Rows from the model, in any form that `fit` takes.
@@ -102,7 +132,43 @@ def check_samples(samples: Any, data: Any, held_out: Any = None, *, model: Belie
         check.covariances[name] = _pair_covariances(rows, space._replace(center=check.means[name]))
         check.components[name] = points @ axes
         check.distances[name] = _nearest(points, reference, space, picks if rows is reference else None)
-    return check
+    auc, stderr = _classified(check, sets, space)
+    return replace(check, classifier_auc=auc, classifier_stderr=stderr)
+
+
+def _classified(check: SampleCheck, sets: dict[str, Rows], space: "_Space") -> tuple[float, float]:
+    """Return the figures of the two-sample test. The covariance comes from other rows than those that it scores."""
+    reference = sets["data"]
+    kept = _paired_columns(reference.width)
+    real = "held out" if "held out" in sets else "data"
+    parts = {"samples": slice(None), real: slice(None) if real == "held out" else slice(1, None, 2)}
+    picks = {name: sets[name].spread(min(len(sets[name]), _MOST_POINTS))[part] for name, part in parts.items()}
+    if min(map(len, picks.values())) < _LEAST_CLASSIFIED:
+        return math.nan, math.nan
+    fitted = reference.spread(min(len(reference), 4 * _MOST_POINTS))
+    if real == "data":
+        fitted = fitted[~torch.isin(fitted, picks[real])]
+
+    def columns(rows: Rows, chosen: Tensor) -> Tensor:
+        return torch.cat([space.points(rows, piece)[:, kept] for piece in chosen.split(rows.chunk_rows)])
+
+    others = columns(reference, fitted)
+    covariance = others.T @ others / len(others)
+    covariance.diagonal().add_(_RIDGE * covariance.diagonal().mean() + torch.finfo(torch.float32).eps)
+    points = torch.cat([columns(sets[name], picks[name]) for name in parts])
+    mahalanobis = (points * torch.linalg.solve(covariance, points.T).T).sum(1, keepdim=True).sqrt()
+    known = [
+        torch.cat([check.components[name], check.distances[name][:, None].sqrt()], 1)[parts[name]] for name in parts
+    ]
+    summaries = torch.cat([torch.cat(known), mahalanobis], 1)
+    summaries = summaries / summaries.std(0).clamp(min=1e-12)
+    is_sample = torch.arange(len(points), device="cpu") < len(picks["samples"])
+    return separation([points, summaries], is_sample)
+
+
+def _paired_columns(width: int) -> Tensor:
+    count = min(width, _PAIRED_COLUMNS)
+    return torch.arange(count, device="cpu") * width // count
 
 
 def _activities(rows: Rows, picks: Tensor) -> Tensor:
@@ -136,9 +202,8 @@ class _Space(NamedTuple):
 
 
 def _pair_covariances(rows: Rows, space: _Space) -> Tensor:
-    count = min(rows.width, _PAIRED_COLUMNS)
-    kept = torch.arange(count, device="cpu") * rows.width // count
-    products = space.center.new_zeros(count, count)
+    kept = _paired_columns(rows.width)
+    products = space.center.new_zeros(len(kept), len(kept))
     for picks in rows.chunks(len(rows)):
         points = space.points(rows, picks)[:, kept]
         products.addmm_(points.T, points)

@@ -21,7 +21,7 @@ from torchstoch._kernels.belief_nets.graphs.machines import GraphMachine
 from torchstoch._kernels.belief_nets.replay import Tape
 from torchstoch._kernels.belief_nets.verdicts import FAILED, PASSED, SKIPPED, Verdict
 from torchstoch.nn import RBM, SigmoidBeliefNet
-from torchstoch.training._replay import ReplayedSteps
+from torchstoch.training._fused import FusedSteps
 
 
 @pytest.fixture(autouse=True)
@@ -56,8 +56,8 @@ def stale_numbers(patch):
 
 def stale_step_size(patch):
     first = []
-    numbers = ReplayedSteps._numbers
-    patch.setattr(ReplayedSteps, "_numbers", lambda *given: first.append(numbers(*given)) or first[0])
+    numbers = FusedSteps._numbers
+    patch.setattr(FusedSteps, "_numbers", lambda *given: first.append(numbers(*given)) or first[0])
 
 
 def biased_chains(patch):
@@ -75,8 +75,17 @@ def stuck_tape(patch):
 def forgotten_centering(patch):
     descend = learners._Descent._descend
     patch.setattr(
-        learners._Descent, "_descend", lambda *given: descend(*given[:4], given[4]._replace(offset_weight=0.0))
+        learners._Descent, "_descend", lambda *given: descend(*given[:3], given[3]._replace(offset_weight=0.0))
     )
+
+
+def forgotten_damping(patch):
+    descend = learners._Descent._descend
+
+    def undamped(learner, gradient, state, step):
+        descend(learner, gradient, state._replace(outputs=state.outputs._replace(cuts=0 * state.outputs.cuts)), step)
+
+    patch.setattr(learners._Descent, "_descend", undamped)
 
 
 def short_blocks(patch):
@@ -101,6 +110,7 @@ def blind_negatives(patch):
         (short_blocks, "blocks against single sweeps"),
         (blind_negatives, "training draws against the plain path"),
         (forgotten_centering, "steps against the plain path"),
+        (forgotten_damping, "steps against the plain path"),
     ],
 )
 def test_a_path_that_is_wrong_on_purpose_is_rejected(gpu, monkeypatch, fault, trial):

@@ -182,12 +182,6 @@ def test_it_trains_in_a_users_loop():
     assert log_likelihood(rbm, data).value > -stats.norm.entropy(0, array(data.std(0))).sum() - 0.05
 
 
-def test_only_the_gaussian_layer_takes_a_smaller_step():
-    net = DBN([100, 900, 900], visible="gaussian")
-    trainers = [PCD(net, stage="layer 1"), PCD(net, stage="layer 2"), PCD(DBN([100, 900]))]
-    assert [trainer._stage.lr_factor() for trainer in trainers] == [0.1, 1, 1]
-
-
 def test_a_column_whose_mean_dwarfs_its_spread_keeps_the_spread():
     data = torch.randn(1000, 3, dtype=torch.float64) * torch.tensor([1, 1, 5]) + torch.tensor([0, 0, 1e7])
     fit(rbm := RBM(3, 4, visible="gaussian").double(), data, epochs=20, seed=0, progress=False)

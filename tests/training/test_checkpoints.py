@@ -177,7 +177,7 @@ def test_divergence_names_the_step_size_and_leaves_sound_weights(data, path, lr,
 
 
 @pytest.mark.usefixtures("_every_block")
-def test_a_run_resumes_with_its_own_constants_and_defaults(data, path, monkeypatch):
+def test_a_run_resumes_with_its_own_defaults(data, path, monkeypatch):
     def interrupt(record):
         if record["stage"] == "layer 2":
             raise KeyboardInterrupt
@@ -186,7 +186,7 @@ def test_a_run_resumes_with_its_own_constants_and_defaults(data, path, monkeypat
     with pytest.raises(KeyboardInterrupt):
         fit(new_dbn(), data, checkpoint=path, callback=interrupt, **SETTINGS)
     choose = Settings.choose
-    monkeypatch.setattr(Settings, "choose", lambda *given, **named: replace(choose(*given, **named), eps=1, eta=2))
+    monkeypatch.setattr(Settings, "choose", lambda *given, **named: replace(choose(*given, **named), lr=1e-3, eta=2))
     fit(resumed := new_dbn(), data, checkpoint=path, **SETTINGS)
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
     fit(changed := new_dbn(), data, **SETTINGS)

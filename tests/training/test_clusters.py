@@ -1,5 +1,7 @@
 """Training on data with separate clusters."""
 
+import copy
+
 import pytest
 import torch
 from clustered import Clusters, exact_draws, shares_nearest
@@ -8,10 +10,10 @@ from torch.nn.functional import one_hot
 
 import torchstoch
 from torchstoch._modes.clusters import find_clusters
+from torchstoch._modes.correction import Correction
 from torchstoch.likelihood import log_likelihood, log_partition
 from torchstoch.nn import DBN, RBM
-from torchstoch.training import PCD, _descent, _settling, _stages, fit
-from torchstoch.training._held_out import better_of
+from torchstoch.training import PCD, _descent, _start, fit
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -101,11 +103,10 @@ def test_a_gap_that_only_a_few_rows_show_is_not_believed(monkeypatch):
         clustering = find_clusters(activities, *arguments)
         return clustering._replace(gap=6.2) if len(activities) < 1000 else clustering
 
-    monkeypatch.setattr(_stages, "find_clusters", with_a_chance_gap)
+    monkeypatch.setattr(_start, "find_clusters", with_a_chance_gap)
     trainer = PCD(RBM(30, 4), seed=0)
     data = torch.rand(3000, 30).round()
-    trainer._stage.start(trainer._model._rows(data), examples=500)
-    assert not trainer._stage.clustering.has_gaps
+    assert not _start.start_stage(trainer._stage, trainer._model._rows(data), most=500).clustering.is_multimodal
 
 
 def with_a_far_mode():
@@ -119,64 +120,91 @@ def with_a_far_mode():
 
 
 @pytest.mark.slow
-def test_a_long_run_lowers_a_mode_that_its_chains_never_visit(backend):
+@pytest.mark.parametrize("way", ["numba", "torch", "missing cells", "optimizer", "short"])
+def test_a_run_lowers_a_mode_that_its_chains_never_visit(way):
     rbm, data = with_a_far_mode()
-    fit(rbm, data, epochs=100, batch_size=40, weight_decay=0, backend=backend, **QUIET)
+    settings = {
+        "missing cells": {"mask": torch.rand(data.shape) < 0.95},
+        "optimizer": {"optimizer": lambda parameters: torch.optim.Adam(parameters, 0.005)},
+        "short": {"epochs": 60},
+    }.get(way, {"backend": way})
+    fit(rbm, data, **{"epochs": 100} | settings, batch_size=40, weight_decay=0, **QUIET)
     assert (exact_draws(rbm, 1000).mean(1) > 0.5).float().mean() < FIVE_POINTS
 
 
-@pytest.mark.slow
-def test_a_far_mode_that_training_cannot_lower_is_reported():
+@pytest.mark.parametrize("has_missing", [False, True])
+def test_a_far_mode_that_training_cannot_lower_is_reported(has_missing, monkeypatch):
+    monkeypatch.setattr(Correction, "_apply", lambda *_: None)
     rbm, data = with_a_far_mode()
-    with pytest.warns(UserWarning, match="mode far from"):
-        fit(rbm, data, epochs=100, batch_size=40, weight_decay=0, lr=1e-6, **QUIET)
+    mask = torch.rand(data.shape) < 0.95 if has_missing else None
+    with pytest.warns(UserWarning, match="mode far from|share of one cluster") as said:
+        fit(rbm, data, mask=mask, epochs=30, batch_size=40, weight_decay=0, lr=1e-6, **QUIET)
+    assert "mode far from" in str(said[0].message)
 
 
 @pytest.mark.slow
-def test_a_far_mode_is_reported_on_data_with_gaps_too():
+def test_a_far_mode_is_reported_on_multimodal_data_too(monkeypatch):
+    monkeypatch.setattr(Correction, "_apply", lambda *_: None)
     rbm, data = with_a_far_mode()
     data[::2, :20] = 1
     with pytest.warns(UserWarning, match="share of one cluster"), pytest.warns(UserWarning, match="mode far from"):
-        fit(rbm, data, epochs=100, batch_size=40, weight_decay=0, lr=1e-6, **QUIET)
+        fit(rbm, data, epochs=30, batch_size=40, weight_decay=0, lr=1e-6, **QUIET)
 
 
-@pytest.mark.slow
 def test_a_far_mode_is_not_reported_if_validation_keeps_a_model_without_it(monkeypatch):
     spoilt, data = with_a_far_mode()
-
-    def spoil_and_examine(stage, steps):
-        stage.model.load_state_dict(spoilt.state_dict())
-        return _settling.examine(stage, steps)
-
-    monkeypatch.setattr(_descent, "examine", spoil_and_examine)
-    monkeypatch.setattr(_descent, "better_of", lambda best, *arguments: best or better_of(None, *arguments))
-    history = fit(RBM(100, 10), data, validation=data, epochs=100, batch_size=40, weight_decay=0, lr=1e-6, **QUIET)
-    assert history[-1]["kept_epoch"] == 1
-
-
-@pytest.mark.slow
-def test_settling_takes_no_fewer_sweeps_than_were_asked_for(monkeypatch):
-    sweeps = []
-
-    class Watched(_settling.Trainer):
-        def start(self, *arguments):
-            sweeps.append(self.schedule.sweeps_at(0))
-            super().start(*arguments)
-
-    monkeypatch.setattr(_settling, "Trainer", Watched)
-    fit(*with_a_far_mode(), epochs=100, batch_size=40, weight_decay=0, gibbs_steps=25, **QUIET)
-    assert set(sweeps) == {25}
+    copy_of_stage = _descent.Descent._copy_of_stage
+    monkeypatch.setattr(Correction, "_apply", lambda *_: None)
+    monkeypatch.setattr(
+        _descent.Descent, "_copy_of_stage", lambda run, weights=None: copy_of_stage(run, weights or spoilt.state_dict())
+    )
+    monkeypatch.setattr(_descent.Probe, "scores", scored_by_weights(_descent.Probe.scores))
+    history = fit(rbm := RBM(100, 10), data, validation=data, epochs=30, batch_size=40, lr=1e-6, **QUIET)
+    assert history[-1]["kept_epoch"] < 30
+    assert rbm.weight.abs().max() < 0.5
 
 
-def test_a_wrong_share_is_reported_if_gaps_open_during_joint_training(monkeypatch):
-    def find_gaps_and_fail(stage, *_):
-        assert not stage.clustering.has_gaps
-        stage.clustering = stage.clustering._replace(gap=7.0)
-        return 0.2
+def scored_by_weights(scores):
+    """Near the data a far mode does not show in the pseudo-likelihood, so this makes it show."""
+    return lambda probe, stage: scores(probe, stage)._replace(whole=-float(stage.weights[0].weight.detach().mean()))
 
-    monkeypatch.setattr(_descent, "calibrate", find_gaps_and_fail)
-    with pytest.warns(UserWarning, match="off by 20 points"):
-        fit(DBN([12, 8, 4]), torch.rand(400, 12).round(), epochs=0, joint_epochs=25, batch_size=10, **QUIET)
+
+def test_a_wrong_share_is_reported_if_clusters_part_during_joint_training(three, monkeypatch):
+    def as_one_cluster(*arguments):
+        start = _start.start_stage(*arguments)
+        return start._replace(clustering=start.clustering._replace(gap=0.0))
+
+    fit(dbn := DBN([300, 12, 8]), Clusters(three.means, SHARES.flip(0)).draw(1000), epochs=10, joint_epochs=0, **QUIET)
+    monkeypatch.setattr(_descent, "start_stage", as_one_cluster)
+    monkeypatch.setattr(Correction, "_apply", lambda *_: None)
+    with pytest.warns(UserWarning, match=r"off by \d\d points"):
+        fit(dbn, three.draw(1000), epochs=0, joint_epochs=1, joint_lr=1e-6, **QUIET)
+
+
+@pytest.mark.parametrize("way", ["missing cells", "optimizer", "PCD", "PCD with data"])
+def test_the_shares_are_set_however_the_model_is_trained(three, way):
+    fit(rbm := RBM(300, 8), Clusters(three.means, SHARES.flip(0)).draw(1500), epochs=5, **QUIET)
+    data = three.draw(3000)
+    if way == "missing cells":
+        fit(rbm, data, mask=torch.rand(data.shape) < 0.9, epochs=1, lr=1e-6, **QUIET)
+    elif way == "optimizer":
+        fit(rbm, data, optimizer=lambda parameters: torch.optim.SGD(parameters, 1e-6), epochs=1, **QUIET)
+    else:
+        trainer = PCD(rbm, lr=1e-6, seed=0)
+        for batch in data.split(250)[: 12 if way == "PCD" else 1]:
+            trainer.step(batch)
+        trainer.finish(None if way == "PCD" else data)
+    assert (three.shares_of(exact_draws(rbm, 20_000)) - SHARES).abs().max() < FIVE_POINTS
+
+
+def test_the_last_record_describes_the_model_that_the_user_gets(three):
+    seen = []
+    rbm = RBM(300, 8)
+    data = three.draw(1000)
+    history = fit(rbm, data, epochs=3, callback=lambda _: seen.append(copy.deepcopy(rbm.state_dict())), **QUIET)
+    torch.testing.assert_close(seen[-1], rbm.state_dict(), rtol=0, atol=0)
+    error = (three.shares_of(exact_draws(rbm, 20_000)) - three.shares_of(data)).abs().max()
+    assert history[-1]["share_error"] == pytest.approx(float(error), abs=FIVE_POINTS)
 
 
 def test_samples_from_a_mode_far_from_the_data_come_with_a_warning():

@@ -6,10 +6,12 @@ import pytest
 import torch
 from clustered import Clusters, exact_draws, independent_log_likelihood
 
+from torchstoch._progress import Bar
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN, RBM
-from torchstoch.training import fit
-from torchstoch.training._trials import best_decay
+from torchstoch.training import _descent, _search, fit
+from torchstoch.training._schedule import Schedule
+from torchstoch.training._search import peak
 
 QUIET = {"seed": 0, "progress": False}
 
@@ -19,9 +21,25 @@ def noise(rows):
     return (torch.rand(rows, 60) < torch.linspace(0.2, 0.8, 60)).float()
 
 
-@pytest.mark.parametrize("peak", [2e-4, 1e-3, 0.004, 0.3])
-def test_the_search_finds_the_peak_of_a_parabola(peak):
-    assert best_decay(lambda decay: -(math.log(decay / peak) ** 2), 1e-3) == pytest.approx(peak)
+@pytest.mark.parametrize("place", [0, 0.8, 2.4, 3.0, 5])
+def test_the_search_finds_the_peak_of_a_parabola(place):
+    assert peak([-((rung - place) ** 2) for rung in range(6)], indifference=0.01) == pytest.approx(place)
+
+
+def test_of_equal_scores_the_search_takes_the_stronger_decay():
+    assert peak([-1.0, -0.995, -0.999, -2.0], indifference=0.01) == 0
+
+
+def test_the_search_has_a_bar_with_a_total_and_leaves_the_rate_alone(monkeypatch):
+    totals, rates = [], []
+    monkeypatch.setattr(_search, "Bar", lambda **options: totals.append(options["total"]) or Bar(**options))
+    monkeypatch.setattr(_descent, "Schedule", lambda *given: rates.append(given[1]) or Schedule(*given))
+    data = Clusters.of([0.7, 0.3], 40, 0.02).draw(100)
+    for weight_decay in (None, 1e-3):
+        fit(RBM(40, 4), data, epochs=400, gibbs_steps=1, weight_decay=weight_decay, **QUIET)
+    assert len(totals) == 1
+    assert 0 < totals[0] <= 400
+    assert rates[0] == rates[1]
 
 
 @pytest.mark.slow
@@ -47,12 +65,13 @@ def test_a_long_run_does_not_wear_away_distant_clusters(rows):
 
 
 @pytest.mark.slow
-def test_distant_clusters_with_structure_of_their_own_keep_the_usual_rate(capsys):
+def test_structure_within_distant_clusters_is_learned():
     """Beside the bits that name a row's cluster are eight coins, each shown five times."""
-    coins = (torch.rand(25_000, 8) < 0.5).float().repeat(1, 5)
-    data = torch.cat([Clusters.of([0.7, 0.3], 150, 0.02).draw(25_000), coins], 1)
-    fit(RBM(190, 16), data, epochs=10, seed=0)
-    assert "chose lr=0.016 " in capsys.readouterr().err
+    clusters = Clusters.of([0.7, 0.3], 150, 0.02)
+    data = torch.cat([clusters.draw(27_000), (torch.rand(27_000, 8) < 0.5).float().repeat(1, 5)], 1)
+    fit(rbm := RBM(190, 16), data[2000:], epochs=10, **QUIET)
+    best = clusters.log_likelihood(data[:2000, :150]) - 8 * math.log(2)
+    assert log_likelihood(rbm, data[:2000]).value > best - 2  # Independent coins would lose 22 nats.
 
 
 def test_validation_keeps_the_best_model_and_says_so(capsys):

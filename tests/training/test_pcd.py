@@ -199,7 +199,7 @@ def test_divergence_is_reported():
         return torch.optim.SGD(parameters, 1e4)
 
     trainer = PCD(rbm := RBM(8, 4), make(rbm.parameters()), steps=20)
-    with pytest.raises(FloatingPointError, match="lower learning rate"):
+    with pytest.raises(FloatingPointError, match="the learning rate, so lower it"):
         list(map(trainer.step, batches(20)))
     with pytest.raises(FloatingPointError, match="the optimizer's learning rate"):
         fit(RBM(8, 4), DATA, optimizer=make, epochs=2, progress=False)

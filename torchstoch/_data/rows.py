@@ -138,7 +138,9 @@ class Rows:
     def check(self, check: Callable[[Tensor, str], None]) -> None:
         """Call `check` with the rows, in pieces, and their name."""
         if self.known is not None:
-            pieces: Iterable[Tensor] = (self.take(picks).where(self.known.take(picks), 0) for picks in self.pieces())
+            blank = 0.0 if self.units is None else self.units.any_value
+            known = self.known
+            pieces: Iterable[Tensor] = (self.take(picks).where(known.take(picks), blank) for picks in self.pieces())
         elif self.sparse and self.units is not None and self.units.options:  # Such units may tell columns apart.
             pieces = map(self.take, self.pieces())
         else:

@@ -14,8 +14,9 @@ from .._kernels.belief_nets.replay import LONGEST, capturing_after
 from .._kernels.belief_nets.verdicts import trying
 from ..nn import RBM
 from ..training._schedule import Schedule
-from ..training._settings import Constants
+from ..training._source import Source
 from ..training._stages import build_stage
+from ..training._start import Start
 from ..training._trainer import Trainer
 
 _SWEEPS = 10
@@ -41,11 +42,13 @@ def training_block(name: str, device: torch.device, size: Size) -> Callable[[], 
     """Return a function that takes `LONGEST` steps of PCD-10, as `fit` does when it makes no jumps."""
     rbm = RBM(size.visible, size.hidden, device=device)
     rows = Rows(torch.rand(size.rows, size.visible, device=device) / 4, size.visible)
-    stage = build_stage("layer 1", rbm, rbm._backend(name), Constants())
-    trainer = Trainer(stage, Schedule(None, 1e-3, _SWEEPS, Constants()), weight_decay=1e-4)
-    trainer.use_default_optimizer(eta=8)
-    trainer.start(rows, size.rows)
-    return partial(trainer.run_block, rows, [torch.randperm(size.rows, device=device)] * LONGEST)
+    stage = build_stage("layer 1", rbm, rbm._backend(name))
+    trainer = Trainer(stage, Schedule(None, 1e-3, _SWEEPS), weight_decay=1e-4, eta=8)
+    source = Source(rows)
+    trainer.start(Start(None, {}), source, size.rows)
+    picks = torch.randperm(size.rows, device=device)
+    trainer.observe(source.read(stage, picks))
+    return partial(trainer.run_block, source, [picks] * LONGEST)
 
 
 def _annealing_block(name: str, device: torch.device, size: Size) -> Callable[[], object]:

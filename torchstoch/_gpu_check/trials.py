@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._damping import Damping
 from .._kernels.belief_nets import select_backend
-from .._kernels.belief_nets.interface import Backend, Layer, Negatives, Offsets, Step
+from .._kernels.belief_nets.interface import Backend, Layer, Negatives, Offsets, RuleState, Step
 from .._kernels.belief_nets.plain.backend import PlainBackend
 from .._kernels.belief_nets.plain.layers import PlainLayer
 from .._kernels.belief_nets.replay import LONGEST, capturing_after
 from .._modes.jumps import Jumps
 from .._units import Weights
 from ..nn import DBN, RBM
-from ..optim import CenteredAdam
+from ..optim import DampedAdam
 from ..training import PCD, fit
 
 _MOST_STANDARD_ERRORS = 6  # A sound path fails one of the few hundred comparisons about once in a million checks.
@@ -23,6 +24,7 @@ _CHAINS = 20_000
 _SWEEPS = 75
 _STEPS = 110
 _BLOCK = 8
+_CAUSES = 12
 _EARLY_CAPTURES = {LONGEST: 1, 8: 1, 1: 1}
 # Rows, visible and hidden units. No tile divides them, and the last fills a card, so that it gets the large tiles.
 _SHAPES = ((100, 784, 500), (37, 333, 77), (2100, 1300, 1030))
@@ -228,15 +230,16 @@ def steps_against_the_plain_path(name: str, device: torch.device) -> None:
         contrast = learner.contrast(engine.draw(data), negatives)
         visible = engine.to_tensor(negatives.visible, width).cpu().double()
         probabilities = torch.addmm(truth.bias, visible, truth.weight.T).sigmoid()
-        gradient = reference.gradient(reference.contrast(data, Negatives(visible, None, probabilities)), 0.02)
+        compared = reference.contrast(data, Negatives(visible, None, probabilities))
+        gradient = reference.gradient(compared, 0.02)
         for found, expected in zip(learner.gradient(contrast, 0.02).weights, gradient.weights, strict=True):
             assert found is not None
             assert expected is not None
             _require_close("the gradient", found, expected, 1e-3)  # float16 rounds a probability by up to 2⁻¹².
         if engine.is_fused:
-            squares = Weights(*(torch.zeros_like(each) for each in weights if each is not None))
-            learner.descend(contrast, squares, Offsets(*(engine.cast(0 * each) for each in gradient.means)), step)
-            _take_plain_step(truth, gradient.weights, gradient.means, step)
+            rule = _observing_rule(truth, step)
+            learner.descend(contrast, _state_of(engine, rule, truth), step)
+            _take_plain_step(rule, truth, reference.gradient(compared).weights, gradient.means)
             for found, expected in zip(weights, truth, strict=True):
                 assert found is not None
                 assert expected is not None
@@ -244,11 +247,29 @@ def steps_against_the_plain_path(name: str, device: torch.device) -> None:
                 _require_close("the fused step", found, expected, 2e-4 if found.ndim == 2 else 1e-2)
 
 
-def _take_plain_step(weights: Weights, slopes: Weights, offsets: Offsets, step: Step) -> None:
-    parameters = [each for each in weights if each is not None]
-    for parameter, slope in zip(parameters, slopes, strict=True):
+def _observing_rule(weights: Weights, step: Step) -> DampedAdam:
+    """Return a rule that has seen activities with many strong axes, so that all parts of its damping act."""
+    rule = DampedAdam(
+        [each for each in weights if each is not None], step.lr, eps=step.eps, weight_decay=step.weight_decay
+    )
+    causes = torch.randn(_CAUSES * 4, _CAUSES, dtype=torch.float64) * torch.linspace(1, 2, _CAUSES)
+    sides = (causes @ torch.randn(_CAUSES, size).double() / math.sqrt(size) for size in weights.weight.shape[::-1])
+    rule.observe(weights.weight, *sides)
+    return rule
+
+
+def _state_of(engine: Backend, rule: DampedAdam, weights: Weights) -> RuleState:
+    """Return the state of `rule` before its first step, as the fused kernels take it."""
+    squares = Weights(*(engine.cast(0 * each) for each in weights if each is not None))
+    offsets = Offsets(*(squares.bias.new_zeros(size) for size in weights.weight.shape[::-1]))
+    inputs, outputs = (Damping(*map(engine.cast, rule._damping(weights.weight, side))) for side in ("input", "output"))
+    return RuleState(squares, offsets, inputs, outputs, engine.cast(rule.state[weights.weight]["anchor"]))
+
+
+def _take_plain_step(rule: DampedAdam, weights: Weights, slopes: Weights, offsets: Offsets) -> None:
+    for parameter, slope in zip(weights, slopes, strict=True):
+        assert parameter is not None
         parameter.grad = slope
-    rule = CenteredAdam(parameters, step.lr, eps=step.eps)
     rule.center(weights.weight, weights.bias, offsets.inputs, weights.input_bias, offsets.outputs)
     rule.step()
 
@@ -265,7 +286,7 @@ def replays_draw_fresh_numbers(name: str, device: torch.device) -> None:
 
 def replays_see_the_step_size(name: str, device: torch.device) -> None:
     rbm = RBM(6, 4, device=device)
-    rule = CenteredAdam(rbm.parameters(), 0.01)
+    rule = DampedAdam(rbm.parameters(), 0.01)
     trainer = PCD(rbm, rule, gibbs_steps=1, seed=0, backend=name, distributed=False)
     for lr in (0.01, 0.01, 0.01, 0.0, 0.01):
         rule.param_groups[0]["lr"] = lr

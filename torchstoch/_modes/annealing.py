@@ -39,7 +39,7 @@ def sweep_counts(sweeps: int, chains: int, weights: int, device: torch.device) -
         yield min(most, sweeps - done)
 
 
-def evenly(backend: Backend, shares: Tensor, count: int) -> Tensor:
+def resample(backend: Backend, shares: Tensor, count: int) -> Tensor:
     """Return `count` indices on the CPU, in order, each as often as its share says on average and within one."""
     return systematic(shares.cpu().double(), count, backend.uniform(1).cpu().double())
 
@@ -116,7 +116,7 @@ class Annealer:
 
     def draw_from(self, base: Base, count: int) -> tuple[States, Tensor]:
         """Return draws from the base, and the component of each."""
-        components = evenly(self.backend, base.shares, count)
+        components = resample(self.backend, base.shares, count)
         return self.backend.draw_at(base.fields[components.to(base.fields.device)], self.units), components
 
     def affinities(self, visible: States, base: Base) -> Tensor:

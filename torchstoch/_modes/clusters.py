@@ -40,7 +40,7 @@ class Clustering(NamedTuple):
     gap: float
 
     @property
-    def has_gaps(self) -> bool:
+    def is_multimodal(self) -> bool:
         return self.gap > 0
 
     def state_dict(self) -> dict[str, Any]:

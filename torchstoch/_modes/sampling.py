@@ -9,7 +9,7 @@ from .._checks import check_count, check_number, has_values
 from .._kernels.belief_nets.interface import Backend, States
 from .._units import Units, Weights
 from .._warn import warn
-from .annealing import Annealer, Base, Particles, evenly
+from .annealing import Annealer, Base, Particles, resample
 from .jumps import Jumps
 from .mixture import Mixture
 from .survey import survey
@@ -71,12 +71,12 @@ def _sample_hidden(annealer: Annealer, summary: Mixture | None, count: int, step
         )
     if modes.is_mostly_astray(particles):
         warn("most samples lie in a mode far from the model's data; train with more weight_decay or gibbs_steps")
-    return _resample(annealer, base, particles, count, steps)
+    return _equalise(annealer, base, particles, count, steps)
 
 
-def _resample(annealer: Annealer, base: Base, particles: Particles, count: int, steps: int) -> States:
+def _equalise(annealer: Annealer, base: Base, particles: Particles, count: int, steps: int) -> States:
     backend = annealer.backend
-    picks = evenly(backend, particles.log_weights.softmax(0), count)
+    picks = resample(backend, particles.log_weights.softmax(0), count)
     picks = picks[torch.randperm(count, generator=backend.cpu_generator(), device="cpu")]
     return _move_apart(annealer, base, backend.take(particles.visible, picks), steps - _annealing_steps(steps))
 
@@ -86,7 +86,7 @@ def quick_draws(annealer: Annealer, summary: Mixture | None, count: int, steps: 
     base, _ = survey(annealer, summary, max(1, steps // 2))
     particles = annealer.forward(base, max(count, _LEAST_CHAINS), _annealing_steps(steps), "sampling")
     is_even = particles.effective_size >= _LEAST_EFFICIENCY * len(particles.visible)
-    return _resample(annealer, base, particles, count, steps), is_even
+    return _equalise(annealer, base, particles, count, steps), is_even
 
 
 def _annealing_steps(steps: int) -> int:

@@ -4,5 +4,6 @@ from .base import Summary, Units, Weights, softplus
 from .binary import BINARY
 from .gaussian import GaussianUnits
 from .mixed import build_units
+from .spin import SpinUnits
 
-__all__ = ["BINARY", "GaussianUnits", "Summary", "Units", "Weights", "build_units", "softplus"]
+__all__ = ["BINARY", "GaussianUnits", "SpinUnits", "Summary", "Units", "Weights", "build_units", "softplus"]

@@ -69,11 +69,13 @@ class Units(nn.Module, ABC):
         kind: The name of the kind, under which the model also holds these units.
         holds_bits: Whether every activity is 0 or 1, so that back ends may store states as bits.
         is_bounded: Whether finite values can be out of range, so that each batch is worth checking.
+        any_value: One that `check` accepts, to stand in where a value does not matter.
     """
 
     kind: ClassVar[str]
     holds_bits = False
     is_bounded = False
+    any_value = 0.0
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -139,6 +141,10 @@ class Units(nn.Module, ABC):
     def values(self, activities: Tensor, dtype: torch.dtype) -> Tensor:
         """Return states as users get them from a model of this `dtype`."""
         return self.decode(activities).to(dtype)
+
+    def as_means(self, activities: Tensor) -> Tensor:
+        """Return mean activities on the scale of the values, with an entry for each unit. The map is affine."""
+        return activities
 
     def of_likeliest(self, by_unit: Tensor, means: Tensor) -> Tensor:
         """Return for each column the entry of `by_unit` for its unit with the largest mean."""
@@ -234,10 +240,6 @@ class Units(nn.Module, ABC):
     def gradients(self, activities: Tensor, fields: Tensor) -> dict[str, Tensor]:
         """Return, by name, the gradient of the mean of −`log_prob` for each parameter."""
         return {}
-
-    def lr_factor(self, weights: int) -> float:
-        """Return the fraction of the usual learning rate that suits an RBM with so many weights."""
-        return 1.0
 
     def stir(self, hidden: Tensor, rbm: Weights, generator: torch.Generator | None) -> Tensor:
         """Return hidden states after any move that keeps P(h) and that these units make cheap. It precedes a sweep.

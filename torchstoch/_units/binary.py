@@ -23,7 +23,9 @@ def check_probabilities(values: Tensor, name: str, slack: float = 0.0) -> None:
     if not (math.isfinite(low) and math.isfinite(high)):
         check_reals(values, name)
     if low < -slack or high > 1 + slack:
-        if low < -slack:
+        if (values.abs() == 1).all():
+            remedy = "for values of -1 and 1, build the model with visible='spin'"
+        elif low < -slack:
             remedy = "undo any standardisation, rescale it to [0, 1], or build the model with visible='gaussian'"
         else:
             remedy = "divide 8-bit pixels by 255, or turn counts into 0 and 1 with (x > 0)"

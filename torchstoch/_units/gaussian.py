@@ -11,7 +11,6 @@ from .base import Summary, Units, Weights, softplus
 
 _LEAST_SD_FRACTION = 0.05  # Of the data's sd. A column with few distinct values would drive its own to 0.
 _CONSTANT_SD_FRACTION = 0.01  # A constant column starts at this fraction of the other columns' sd.
-_STABLE_WIDTH = 30  # These units do not saturate, so beyond this √(weights) the full step would diverge.
 _FLIPS = 8  # Hidden units that `stir` redraws.
 _GRID_SPACING = 0.5  # In conditional standard deviations.
 _GRID_REACH = 12.0
@@ -82,9 +81,6 @@ class GaussianUnits(Units):
     def gradients(self, activities: Tensor, fields: Tensor) -> dict[str, Tensor]:
         statistics = self.statistic(activities)
         return {"log_sd": 1 - (statistics * (statistics - fields)).mean(0)}
-
-    def lr_factor(self, weights: int) -> float:
-        return min(1, _STABLE_WIDTH / math.sqrt(weights))
 
     def stir(self, hidden: Tensor, rbm: Weights, generator: torch.Generator | None) -> Tensor:
         """Redraw random hidden units with the Gaussian ones integrated out: P(h) ∝ exp(bᵀh + ½ ‖a + Wᵀh‖²).

@@ -97,6 +97,8 @@ class MixedUnits(Units):
         kinds = _for_each_column("visible", options.pop("kinds", cls.kind), columns)
         given = options.pop("categories", None)
         cls.refuse_options(options)
+        if "spin" in kinds:
+            raise ValueError("visible='spin' is for all the columns or none; among other kinds, give spins as 0 and 1")
         if MixedUnits.kind in kinds:
             raise ValueError("visible='mixed' does not say what the columns are; give a list with the kind of each")
         ordered = [column for column, kind in enumerate(kinds) if kind == _ORDERED]
@@ -150,6 +152,9 @@ class MixedUnits(Units):
 
     def decode(self, activities: Tensor) -> Tensor:
         return self.by_column.merge(self._each("decode", self.by_unit, activities))
+
+    def as_means(self, activities: Tensor) -> Tensor:
+        return self._unitwise("as_means", activities)
 
     def for_each_unit(self, by_column: Tensor) -> Tensor:
         return self.by_unit.merge(self._each("for_each_unit", self.by_column, by_column))
@@ -237,10 +242,6 @@ class MixedUnits(Units):
 
     def gradients(self, activities: Tensor, fields: Tensor) -> dict[str, Tensor]:
         return self._by_full_name(self._each("gradients", self.by_unit, activities, fields))
-
-    def lr_factor(self, weights: int) -> float:
-        hidden = weights // len(self.by_unit.order)
-        return min(part.lr_factor(hidden * size) for part, size in zip(self.parts, self.by_unit.sizes, strict=True))
 
     def _conditionals(self, activities: Tensor, rbm: Weights) -> Iterator[tuple[Units, Tensor, Weights]]:
         """Yield each part, its activities, and its RBM given the other parts, with a hidden bias for each row."""

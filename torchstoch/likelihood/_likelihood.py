@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import widest_float
-from .._modes.annealing import Annealer, Base
 from .._precision import precise
 from .._progress import Bar
 from .._seeds import derive_seed
@@ -15,7 +14,7 @@ from ..nn import DBN, RBM
 from . import _gaps
 from ._estimate import Estimate, log_mean_exp
 from ._kept import kept_log_partition
-from ._partition import forward_estimate, stack_log_partition
+from ._partition import stack_log_partition
 from ._request import Request
 
 _CHUNK_ENTRIES = 2**23
@@ -24,7 +23,7 @@ _CUDA_CHUNK_ENTRIES = 2**26  # With smaller ones, a GPU would wait for the host.
 
 def stack_log_likelihood(model: RBM | DBN, rows: Rows, request: Request) -> Estimate:
     log_z = kept_log_partition(model, request) or stack_log_partition(model, rows, request, are_typical=False)
-    tight, loose, variance = _unnormalised_log_probs(model, rows, request)
+    tight, loose, variance = unnormalised_log_probs(model, rows, request)
     return Estimate(
         value=float(tight.mean()) - log_z.value,
         stderr=math.sqrt(log_z.stderr**2 + variance.mean() / len(rows)),
@@ -34,39 +33,24 @@ def stack_log_likelihood(model: RBM | DBN, rows: Rows, request: Request) -> Esti
     )
 
 
-@torch.no_grad()
-def rough_log_likelihood(model: RBM | DBN, rows: Rows, request: Request) -> Estimate:
-    """Return an estimate by AIS from the model's summary alone, with no checks, by which training compares models."""
-    stack = model._stack()
-    backend = request.backend
-    summary = stack.summary(backend)
-    assert summary is not None
-    assert request.chains is not None
-    assert request.steps is not None
-    annealer = Annealer(backend, stack.top_weights, stack.top_units)
-    log_z = forward_estimate(annealer.forward(Base.of(summary, annealer.units, backend), request.chains, request.steps))
-    tight, _, _ = _unnormalised_log_probs(model, rows, request)
-    return Estimate(float(tight.mean()) - log_z.value, log_z.stderr, log_z.method, per_example=tight - log_z.value)
-
-
-def _unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> tuple[Tensor, ...]:
+def unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> tuple[Tensor, ...]:
     """Return for each row the estimate of log (Z P(row)), its lower bound, and the variance of the estimate."""
     backend = request.backend
     stack = model._stack()
     machine = stack.top_machine(backend)
     layers = stack.samplers(backend)
-    has_gaps = rows.known is not None
-    samples = request.samples if layers else _gaps.CHAINS if has_gaps else 1
+    has_missing = rows.known is not None
+    samples = request.samples if layers else _gaps.CHAINS if has_missing else 1
     generator = torch.Generator(backend.device).manual_seed(derive_seed(request.seed, "gaps"))
 
     def log_weights(picks: Tensor, repeats: int) -> Tensor:
         states = backend.repeat(rows.draw(backend, picks), repeats)
         result = torch.zeros(len(states), dtype=widest_float(backend.device), device=backend.device)
-        if has_gaps and layers:
+        if has_missing and layers:
             states, result = _gaps.first_latents(
                 stack.directed[0], layers[0], rows, picks.repeat_interleave(repeats), backend
             )
-        for up, down in layers[has_gaps:]:
+        for up, down in layers[has_missing:]:
             latents, log_proposal = up.propose(states)
             result += down.log_prob(latents, states) - log_proposal
             states = latents
@@ -83,7 +67,7 @@ def _unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> t
 
     results = []
     entries = _CUDA_CHUNK_ENTRIES if backend.device.type == "cuda" else _CHUNK_ENTRIES
-    capacity = max(_gaps.CHAINS, entries // (8 if has_gaps else 1) // max(model._widths()))
+    capacity = max(_gaps.CHAINS, entries // (8 if has_missing else 1) // max(model._widths()))
     is_quiet = not request.progress
     with Bar(desc="likelihood", total=len(rows), unit="row", delay=1, leave=False, disable=is_quiet) as bar:
         for picks in torch.arange(len(rows), device="cpu").split(max(1, capacity // samples)):

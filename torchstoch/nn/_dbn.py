@@ -282,7 +282,7 @@ class DBN(BeliefNet):
             units, factor = lower_units.frozen(engine.cast).tempered(request.temperature)
             fields = engine.cast(down(upper.to(self._like.dtype))) * factor
         if probabilities:
-            return units.moments(fields)[0].to(self._like.dtype)
+            return units.as_means(units.moments(fields)[0]).to(self._like.dtype)
         return units.values(engine.to_tensor(engine.draw_at(fields, units), fields.shape[1]), self._like.dtype)
 
     def _labelled_fields(self, backend: Backend, label: Any, summary: Mixture | None, request: SampleRequest) -> Tensor:

@@ -146,6 +146,7 @@ class Imputer:
         values = backend.cast(rows.take(picks))
         known = backend.cast(rows.known.take(picks)) > 0
         means = backend.cast(rows.activities(picks)).where(backend.cast(rows.known_units(picks)) > 0, by_chain.mean(0))
-        errors = torch.stack([units.of_likeliest(each, means) for each in (std, stderr)]).masked_fill(known, 0)
+        spreads = (units.as_means(each) - units.as_means(0 * each) for each in (std, stderr))
+        errors = torch.stack([units.of_likeliest(each, means) for each in spreads]).masked_fill(known, 0)
         best = values.where(known, units.decode(means))
         return torch.cat([best[None], errors, values.where(known, units.decode(draws))]), means

@@ -40,8 +40,9 @@ class RBM(BeliefNet):
     Args:
         n_visible: The number of values in a row of data.
         n_hidden: The number of hidden units, which are binary.
-        visible: "binary", "categorical", "ordered" or "gaussian", or a list with the kind of each column. A categorical
-            column holds whole numbers from 0, and has a unit for each, of which one is on. An ordered one is the same,
+        visible: "binary", "spin", "categorical", "ordered" or "gaussian", or a list with the kind of each column.
+            Spins are −1 or 1, enter as (v + 1) / 2, and cannot be listed with other kinds. A categorical column
+            holds whole numbers from 0, and has a unit for each, of which one is on. An ordered one is the same,
             but `fit` and `PCD` keep its weights piecewise linear across the categories. Gaussian values enter as
             x = (v − center) / sd, with a factor N(x; 0, I) more, so that v given h is normal with mean
             center + sd (a + Wᵀh). `fit` sets the center from the data and learns the sd.
@@ -125,7 +126,7 @@ class RBM(BeliefNet):
         """`prune` and the older `weight_norm` bring their tensor up to date only when the module is called."""
         if "weight" in vars(self) or "visible_bias" in vars(self) or "hidden_bias" in vars(self):
             with torch.enable_grad():  # A loss may go on to use the tensor.
-                self(self._like.new_zeros(1, self.n_visible))
+                self(self._like.new_full((1, self.n_visible), self._units.any_value))
 
     @torch.no_grad()
     def _check(self) -> None:
@@ -200,11 +201,11 @@ class RBM(BeliefNet):
         """Return P(v = 1 | `hidden`) for each visible unit, which for binary ones is σ(a + Wᵀh)."""
         if not self._units.holds_bits:
             raise ValueError(f"{self._units.kind} units have no probabilities; use visible_mean or sample_visible")
-        return self.visible_mean(hidden)
+        return self._units.moments(self._visible_fields(hidden))[0]
 
     def visible_mean(self, hidden: Tensor) -> Tensor:
         """Return E[v | `hidden`] for each visible unit, of any kind."""
-        return self._units.moments(self._visible_fields(hidden))[0]
+        return self._units.as_means(self._units.moments(self._visible_fields(hidden))[0])
 
     @torch.no_grad()
     @sparse_in_pieces
@@ -319,5 +320,5 @@ class RBM(BeliefNet):
         weights = Weights(self.weight, self.hidden_bias, self.visible_bias)
         units, fields = sample_fields(engine, weights, self._units, summary, request)
         if probabilities:
-            return units.moments(fields)[0].to(self.weight.dtype)
+            return units.as_means(units.moments(fields)[0]).to(self.weight.dtype)
         return self._values(engine, engine.draw_at(fields, units))

@@ -5,6 +5,7 @@ from ._averaging.post_hoc import PostHocAveraging
 from ._diagnosis import GradientVariance, gradient_variance
 from ._rules.auto_sgd import AutoSGD
 from ._rules.centered_adam import CenteredAdam
+from ._rules.damped_adam import DampedAdam
 from ._rules.saga import SAGA
 from ._rules.sgd import DecayingSGD, Pegasos
 from ._rules.sgld import SGLD
@@ -18,6 +19,7 @@ __all__ = [
     "SVRG",
     "AutoSGD",
     "CenteredAdam",
+    "DampedAdam",
     "DecayingSGD",
     "ExponentialAveraging",
     "GradientVariance",

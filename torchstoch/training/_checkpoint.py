@@ -1,6 +1,5 @@
 """When a run is written to its checkpoint, and whether a checkpoint belongs to a run."""
 
-import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from functools import partial
@@ -12,23 +11,15 @@ from torch.utils._pytree import tree_map_only
 
 from .._processes import ProcessGroup
 from .._storage.files import PathLike, check_writable, remove_partial_writes
-from .._storage.identities import check_same_run
+from .._storage.identities import check_same_run, checksum, identify, kept_defaults
 from .._storage.pace import Pace
 from ..nn._belief_net import BeliefNet
 from ..serialization import read_file, write_file
 
-_ADDED_LATER: dict[str, Any] = {"trial_jumps": 1, "useful_acceptance": 0.0}
-"""Keys of a run's identity that checkpoints of this format may lack, each with the value that such runs had."""
-
 
 def _fingerprint(model: BeliefNet) -> str:
     """Tell starting weights apart. All new models are alike, so that a script can resume without seeding one."""
-    if model._is_new():
-        return "a new model"
-    checksum = 0
-    for value in model._plain_state().values():
-        checksum = zlib.crc32(value.float().contiguous().numpy(force=True).data, checksum)
-    return f"weights with checksum {checksum:08x}"
+    return "a new model" if model._is_new() else f"weights with checksum {checksum(model._plain_state().values())}"
 
 
 class Checkpoint:
@@ -57,28 +48,22 @@ class Checkpoint:
             )
         return model, saved
 
-    def begin(self, model: BeliefNet, settings: Any, constants: Iterable[str], left_out: Iterable[str]) -> Any:
+    def begin(self, model: BeliefNet, settings: Any, left_out: Iterable[str]) -> Any:
         """Give `model` the saved weights, if there are any and they are of this run, and return its settings.
 
-        Those are the dataclass `settings`, except that a resumed run keeps its own `constants` and its own values for
-        arguments that both calls have `left_out`. A better default in a later release then orphans no checkpoint.
+        Those are the dataclass `settings`, except that a resumed run keeps its own values for arguments that both calls
+        have `left_out`. A better default in a later release then orphans no checkpoint.
         """
-        self.identity |= {
-            "model": str(model._description()),
-            "start": _fingerprint(model),
-            "defaults": sorted(left_out),
-        }
+        origin = {"model": str(model._description()), "start": _fingerprint(model)}
+        self.identity = identify(self.identity | origin | asdict(settings), left_out)
         if self.saved is None:
-            self.identity |= asdict(settings)
             return settings
-        theirs = {name: value for name, value in _ADDED_LATER.items() if hasattr(settings, name)}
-        theirs |= self.saved["identity"]
-        kept = [*constants, *(name for name in self.identity["defaults"] if name in theirs["defaults"])]
-        settings = replace(settings, **{name: theirs[name] for name in kept if name in theirs})
-        self.identity |= asdict(settings) | {"defaults": theirs["defaults"]}
+        theirs = self.saved["identity"]
         if self.identity["start"] == _fingerprint(self.model):  # It is the interrupted model itself.
             self.identity["start"] = theirs["start"]
         check_same_run(self.path, theirs, self.identity)
+        settings = replace(settings, **kept_defaults(theirs, self.identity))
+        self.identity = dict(theirs)
         model.load_state_dict(self.model.state_dict())
         return settings
 

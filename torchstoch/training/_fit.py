@@ -1,6 +1,6 @@
 """`fit`: its arguments, and the run that they describe."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 from .._checks import memory_advice
@@ -11,10 +11,10 @@ from ..nn import DBN, RBM, SigmoidBeliefNet
 from ..nn._belief_net import JOINT
 from ._checkpoint import Checkpoint
 from ._descent import Descent
+from ._distributed import check_alike, share_out
 from ._inputs import check_trainable, training_rows, validation_rows, weigh
 from ._run import Callback, MakeOptimizer, Record, Run
 from ._sbn.run import Gibbs
-from ._sharing import check_alike, share_out
 
 _PLANS: dict[str, type[Run]] = {"contrastive divergence": Descent, "Gibbs sampling": Gibbs}
 
@@ -52,9 +52,9 @@ def fit(
     weights. Each step is that of `PCD`. The biases of a new model are first set from the data; otherwise training goes
     on from the model as it is.
 
-    The rows are clustered first. Chains jump between the model's modes, and at the end its biases are tilted until
-    each cluster has the share that it has in the data. The model keeps a summary for `sample` and `log_likelihood`:
-    at most 32 means, each of at least 10 rows.
+    The rows are clustered first. Now and then, and at the end, annealing weighs the model's modes, and their shares
+    are corrected to the data's. The model keeps a summary for `sample` and `log_likelihood`: at most 32 means, each of
+    at least 10 rows.
 
     A SigmoidBeliefNet's weights are sampled. An epoch is then a Gibbs sweep, by default 60 for 60,000 rows and up to
     400 for fewer; single layers see at most 10,000 rows; and the net is left at the mean and sd of the second half of
@@ -70,26 +70,26 @@ def fit(
         mask: True where a value is known. Each row keeps a clamped chain, which fills its gaps at each visit.
         sample_weight: How much each row counts. Whole weights act as repeated rows. Weights that sum to less than
             their effective sample size are scaled up to it, and those that sum to over 1.5 million down to that.
-        epochs: Passes over the data for each layer; by default enough for about 6,000 steps of at most 250 rows,
+        epochs: Passes over the data for each layer; by default enough for about 4,500 steps of at most 250 rows,
             and at least one. With 0 a DBN skips pre-training, as one that has had joint training must.
         joint_epochs: Passes of up-down training for a DBN; by default as many as `epochs`.
         batch_size: Rows a step; by default 250.
         gibbs_steps: Sweeps of the chains a step; by default rising from 1 to 9 over each stage.
         chains: The number of persistent chains; by default `batch_size`.
-        lr: The largest step of a weight, which falls linearly to 0; by default 0.016, times
-            √(batch_size / 250) for smaller batches. A first layer of Gaussian units takes at most 30 / √(weights)
-            of it. If a new RBM's data has distant clusters, a trial on held-out rows may choose a sixteenth.
-        joint_lr: The same for up-down training; by default 0.005, and less for smaller batches.
-        weight_decay: The L2 penalty; by default 0.01 √(visible × hidden units) / rows, and at least 1e-4. For a new
-            model and a run of 100 epochs and 1,000 steps or more, short trials on held-out rows choose it from there.
-            If it is given, there are no trials.
+        lr: The largest step of a weight, which falls to 0 as the square of the steps that are left; by default 0.04,
+            times √(batch_size / 250) for smaller batches. If steps of the default go wrong, training goes back to the
+            last sound weights, and on at half the rate.
+        joint_lr: The same for up-down training; by default 0.012, and less for smaller batches.
+        weight_decay: The L2 penalty, from which `DampedAdam` spares units that stand for whole clusters. By default it
+            is 0.01 √(visible × hidden units) / rows, and at least 1e-4; but for a new model that has more than 30
+            epochs, a search on held-out rows chooses it, within as many steps as the run has beyond those.
         eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage;
             by default 30.
         optimizer: A function that takes a list of parameters and returns any optimizer for them, wrapped or not. It is
             called at the start of each stage. If the optimizer keeps an average, that is what the model keeps. It
             takes the place of `lr`, `joint_lr` and `eta`, and `weight_decay` is still added to its gradient. Unless
             `epochs` and `batch_size` say otherwise, it gets 24,000 steps of 100 rows. The default is
-            `PolyakAveraging(CenteredAdam(parameters))`.
+            `PolyakAveraging(DampedAdam(parameters))`.
         seed: For a repeatable run from the same initial weights; by default that of the checkpoint, or one drawn
             from PyTorch's global generator.
         validation: Held-out rows, to be scored in the history and to choose `weight_decay`. If an earlier model of
@@ -109,11 +109,13 @@ def fit(
     Returns:
         The history: for each epoch (or up to 100 of them a stage), a dict of its `stage`, `epoch`, `seconds` and
         `pseudo_likelihood`, and of `share_error`, the largest gap between a cluster's share in the model and in the
-        data. With `validation` it has `validation_pseudo_likelihood`, and the last has the `kept_epoch`. A
-        SigmoidBeliefNet has `log_probability_given_hidden` and `units_in_use` in place of these measures.
+        data. With `validation` it has `validation_pseudo_likelihood`, and the last has the `kept_epoch`. The last
+        record describes the finished model. A SigmoidBeliefNet has `log_probability_given_hidden`, `units_in_use` and,
+        once it keeps draws, their split `rhat`, in place of these measures.
 
     Raises:
-        FloatingPointError: If training diverges. The model and the checkpoint keep their last sound weights.
+        FloatingPointError: If training diverges under an `lr` or an `optimizer` of your own. The model and the
+            checkpoint keep their last sound weights.
 
     Example:
         >>> import torch
@@ -179,11 +181,10 @@ def fit(
     settings = plan.settings_type.choose(model, count, skips_layers, seed, **given)
     check_alike(processes, asdict(settings))
     shows_bar = progress and processes.is_leader
-    run = plan(model, rows, held_out, settings, engine, optimizer, store, callback, shows_bar)
     left_out = arguments.keys() - given.keys() - set(plan.unsupported)
+    run = plan(model, rows, held_out, settings, engine, optimizer, store, callback, shows_bar, left_out)
     if resumed is None:
-        run.settings = run.tune(left_out)
+        run.settings = run.choose_settings()
     if store is not None:
-        constants = [constant.name for constant in fields(plan.constants_type)]
-        run.settings = store.begin(model, run.settings, constants, left_out)
+        run.settings = store.begin(model, run.settings, left_out)
     return run.train()

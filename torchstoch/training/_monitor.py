@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from .._data.rows import Rows
-from .._kernels.belief_nets.interface import States
 from .._seeds import derive_generator
 from .._units import Weights
 from ..nn._belief_net import JOINT, layer_stage
-from ._gaps import Filler, known_pseudo_likelihood
-from ._stages import Stage
+from ._chains import Chains
+from ._missing import Filler, known_pseudo_likelihood, needs_pool
+from ._source import Source
+from ._stages import Batch, Stage
+from ._trainer import Trainer
 
 _ROWS = 256
 VALIDATION_ROWS = 1024
@@ -32,31 +32,36 @@ class Scores(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """A few rows with their labels, and the `seed` that picks which units are scored."""
+    """A few rows, and the `seed` that picks which units are scored.
 
-    data: States
-    labels: Tensor | None
+    Attributes:
+        unfilled: In place of `batch`, held-out rows of which only the known values are to be scored.
+        chains: The persistent ones, which help to predict those values.
+    """
+
+    batch: Batch
     seed: int
-    with_gaps: Rows | None = None  # Held-out rows, of which only the known values are to be scored.
+    unfilled: Source | None = None
+    chains: Chains | None = None
 
     @classmethod
-    def draw(cls, stage: Stage, rows: Rows, seed: int, count: int = _ROWS) -> "Probe":
+    def draw(cls, trainer: Trainer, source: Source, seed: int, count: int = _ROWS) -> "Probe":
         """The same seed picks the same rows, bits and units, so a curve of scores is smooth."""
-        picks = rows.spread(max(_ROWS, min(count, rows.count)))
+        stage = trainer.stage
+        rows = source.rows
         stage.backend.reseed(seed)
-        is_trained_on = stage.gap_chains is not None and stage.gap_chains.rows is rows
-        if rows.known is not None and not is_trained_on and stage.name == layer_stage(0):
-            return cls(None, None, seed, rows)
-        return cls(stage.read(rows, picks), stage.labels(rows, picks), seed)
+        if rows.known is not None and source.clamped is None and stage.name == layer_stage(0):
+            return cls(Batch(None), seed, source, trainer.chains)
+        return cls(source.read(stage, rows.spread(max(_ROWS, min(count, rows.count))), trainer.chains), seed)
 
     def scores(self, stage: Stage) -> Scores:
         """Score the rows under the weights that the stage's model holds now."""
         backend = stage.backend
-        if self.with_gaps is not None:
-            score = backend.processes.mean(self._of_known_values(stage, self.with_gaps))
+        if self.unfilled is not None:
+            score = backend.processes.mean(self._of_known_values(stage, self.unfilled))
             return Scores(score, score)
         backend.reseed(self.seed + 1)
-        states = self.data
+        states, labels = self.batch
         directed_terms = 0.0
         for pair in stage.stack.directed[: stage.depth]:
             up, down = pair.samplers(backend)
@@ -65,26 +70,21 @@ class Probe(NamedTuple):
                 directed_terms += float((down.log_prob(latents, states) - up.log_prob(states, latents)).mean())
             states = latents
         if stage.has_labels:
-            states = stage.stack.with_labels(backend, states, self.labels)
+            states = stage.stack.with_labels(backend, states, labels)
         weights = Weights(*(backend.cast(each) for each in stage.weights[0] if each is not None))
         activities = backend.to_tensor(states, weights.weight.shape[1])
         with torch.autocast(backend.device.type, enabled=False):
             rbm = stage.units.frozen(backend.cast).pseudo_likelihood(activities, weights, derive_generator(self.seed))
         return Scores(backend.processes.mean(rbm), backend.processes.mean(rbm + directed_terms))
 
-    def _of_known_values(self, stage: Stage, rows: Rows) -> float:
+    def _of_known_values(self, stage: Stage, source: Source) -> float:
         backend = stage.backend
+        rows = source.rows
         weight, hidden_bias, visible_bias = stage.weights[0]
         assert visible_bias is not None
         machine = backend.machine(weight, hidden_bias, visible_bias, stage.units)
         backend.reseed(self.seed)
-        filler = Filler(backend, machine.up, machine.down, stage.pool_for(rows))
-        sweeps = stage.constants.filling_sweeps
+        pool = stage.pool(self.chains.hidden) if self.chains is not None and needs_pool(rows) else None
         picks = rows.spread(min(_ROWS, rows.count))
-        return known_pseudo_likelihood(stage.model, filler, rows, picks, sweeps, self.seed, folds=1)
-
-
-def is_sound(stage: Stage, pseudo_likelihood: float) -> bool:
-    """Say whether the stage's weights, whose RBM has this score, have not diverged."""
-    least = stage.units.frozen(stage.backend.cast).least_pseudo_likelihood(stage.weights[0].weight.shape[1])
-    return pseudo_likelihood > least and all(each.detach().sum().isfinite() for each in stage.parameters())
+        filler = Filler(backend, machine.up, machine.down, pool)
+        return known_pseudo_likelihood(stage.model, filler, rows, picks, self.seed, folds=1)

@@ -27,10 +27,15 @@ def centered_rule(optimizer: Optimizer) -> CenteredAdam | None:
     return rule if isinstance(rule, CenteredAdam) else None
 
 
-def check_optimizer(optimizer: Any, parameters: list[Tensor]) -> None:
-    """Refuse an optimizer that could not train `parameters` from their gradients alone."""
+def as_optimizer(optimizer: Any) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"optimizer must be, or for fit return, a torch.optim.Optimizer, got {optimizer!r}")
+    return optimizer
+
+
+def check_optimizer(optimizer: Optimizer, parameters: list[Tensor]) -> None:
+    """Refuse an optimizer that could not train `parameters` from their gradients alone."""
+    as_optimizer(optimizer)
     held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     if any(parameter.requires_grad and parameter not in held for parameter in parameters):
         raise ValueError(

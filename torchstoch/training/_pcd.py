@@ -1,45 +1,40 @@
 """Persistent contrastive divergence, one step at a time."""
 
-import copy
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from .._checks import check_choice, check_count, check_number
 from .._data.rows import Rows
-from .._kernels.belief_nets.interface import Backend, States
 from .._processes import ProcessGroup
 from .._seeds import derive_seed, resolve_seed
+from .._storage.migrations.training_states import migrate_pcd_state
 from .._warn import warn
 from ..nn import DBN, RBM
 from ..nn._belief_net import JOINT, layer_stage
+from ._correction import warn_of_modes
+from ._distributed import share_weights
+from ._divergence import Safeguard
 from ._edits import EditWatch
+from ._finish import finish
 from ._inputs import check_trainable, training_rows
-from ._monitor import Probe, is_sound
+from ._loop import CHECK_STEPS
+from ._monitor import Probe
 from ._optimizers import best_weights, class_names
-from ._schedule import Schedule
-from ._settings import (
-    ETA,
-    JOINT_LR,
-    LEAST_WEIGHT_DECAY,
-    LR,
-    Constants,
-    default_lr,
-    default_weight_decay,
-    refuse_with_optimizer,
-)
-from ._sharing import share_weights
-from ._stages import Comparison, build_stage, stage_names
+from ._recent import RecentRows
+from ._schedule import BLOCK_STEPS, Schedule
+from ._settings import ETA, JOINT_LR, LEAST_WEIGHT_DECAY, LR, default_lr, default_weight_decay, refuse_with_optimizer
+from ._source import Source
+from ._stages import Batch, Comparison, build_stage, stage_names
+from ._start import Start, start_stage
 from ._trainer import Trainer
 
-_STEPS_BETWEEN_CHECKS = 512
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -52,8 +47,8 @@ class Samples:
 class PCD:
     """One step of `fit`, for a loop of your own: persistent contrastive divergence (Tieleman 2008), or up-down.
 
-    `step` is `sample`, `backward` and `update` in one. With the default optimizer, or any other `CenteredAdam`, the
-    compiled back ends fuse the last two. The model holds the iterate, and within `averaged()` the average.
+    `step` is `sample`, `backward` and `update` in one. With the default optimizer, a `DampedAdam` or a `CenteredAdam`,
+    the compiled back ends fuse the last two. The model holds the iterate, and within `averaged()` the average.
 
     Args:
         model: An RBM or a DBN, already on its device.
@@ -129,17 +124,13 @@ class PCD:
         self._model = model
         self._backend = engine
         self._tensors = [(tensor, tensor.shape, tensor.dtype, tensor.device) for tensor in model.parameters()]
-        self._stage = build_stage(self.stage, model, engine, Constants())
-        self._trainer = Trainer(self._stage, Schedule(steps, LR, gibbs_steps, Constants()), weight_decay)
-        if optimizer is None:
-            self._trainer.use_default_optimizer(eta)
-        else:
-            self._trainer.use_optimizer(optimizer)
+        self._stage = build_stage(self.stage, model, engine)
+        self._trainer = Trainer(self._stage, Schedule(steps, LR, gibbs_steps), weight_decay, eta, optimizer)
         self._trainer.clear_gradient()
         self._edits = EditWatch(self._trainer.parameters)
-        self._latest_rows: Callable[[], Rows] | None = None
+        self._recent = RecentRows(self._stage)
         self._allow_optimizer_step: Callable[[], Any] | None = None
-        self._has_seen_data = False
+        self._start_state: Start | None = None
         self._has_chains = False
         self._is_averaged = False
         self._draws = 0
@@ -155,10 +146,10 @@ class PCD:
 
         Without this call the first batch sets the biases. `labels` and `mask` are as for `fit`.
         """
-        if self._has_seen_data:
+        if self._has_chains or self._start_state is not None:
             raise ValueError("start must come before the first step, and only once")
         rows = training_rows(self._model, data, labels, mask)
-        self._start(rows)
+        self._start_state = self._start(rows)
         if not self._is_decay_given:
             count = sum(self._backend.processes.gather(rows.count))
             self._trainer.weight_decay = default_weight_decay(self._model, count)
@@ -169,7 +160,8 @@ class PCD:
         Whatever `.grad` holds, such as the gradient of a penalty of your own, is added to the step's and cleared.
 
         Raises:
-            FloatingPointError: If training has diverged, which is looked for now and then.
+            FloatingPointError: If training has diverged, which is looked for now and then. With the default learning
+                rate it goes back to the last sound weights in place of that, and on at half the rate.
         """
         if self._has_gradient():
             self.backward(self.sample(batch, labels, mask=mask))
@@ -177,12 +169,12 @@ class PCD:
             return
         states = self._read(batch, labels, mask)
         self._end_guard()
-        self._trainer.step(*states)
+        self._trainer.step(states)
         self._finish_step()
 
     def sample(self, batch: Any, labels: Any = None, *, mask: Any = None) -> Samples:
         """Advance the chains, and return the states that `backward` needs. The arguments are as for `step`."""
-        self._latest = Samples(self._trainer.sample(*self._read(batch, labels, mask)))
+        self._latest = Samples(self._trainer.sample(self._read(batch, labels, mask)))
         return self._latest
 
     def backward(self, samples: Samples) -> None:
@@ -215,26 +207,47 @@ class PCD:
             trained = set(self._trainer.parameters)
             others = [parameter for parameter in self._model.parameters() if parameter not in trained]
             with best_weights(self._trainer.optimizer, self._trainer.parameters), _restored(others):
-                self._stage.complete()
+                self._stage.complete(self._trainer.clustering)
                 yield
         finally:
             self._is_averaged = False
-            self._stage.complete()
+            self._stage.complete(self._trainer.clustering)
 
     @torch.no_grad()
-    def finish(self) -> None:
-        """Leave the model at the average, as `fit` does. Any later steps go on from there.
+    def finish(self, data: Any = None, labels: Any = None, *, mask: Any = None, progress: bool = True) -> None:
+        """Leave the model at the average, with its modes in the data's shares, as `fit` does.
+
+        Any later steps go on from there. If a bias is frozen, the shares stay as they are.
+
+        Args:
+            data: The rows whose shares the modes get; by default the last 4,096 of the batches. A saved state holds
+                no rows, so give them if there have been few steps since `load_state_dict`.
+            labels: As for `fit`.
+            mask: As for `fit`.
+            progress: Show a bar for work that takes over a second.
 
         Raises:
-            FloatingPointError: If training has diverged.
+            FloatingPointError: If training has diverged under a learning rate or an optimizer of your own.
         """
+        rows = self._recent.rows() if data is None else training_rows(self._model, data, labels, mask)
+        trainer = self._trainer
         with self.averaged():
-            if self.steps_taken:
-                self._check_sound()
-            average = [parameter.clone() for parameter in self._trainer.parameters]
-        torch._foreach_copy_(self._trainer.parameters, average)
-        if self._has_chains:
-            self._stage.complete()
+            is_sound = not self.steps_taken or self._is_sound(rows)
+            average = [parameter.clone() for parameter in trainer.parameters]
+        torch._foreach_copy_(trainer.parameters, average if is_sound else self._safeguard.weights)
+        if not self._has_chains:
+            return
+        self._stage.complete(trainer.clustering)
+        trainer.catch_up()
+        is_free = all(bias is not None and bias.requires_grad for bias in self._stage.weights[0][1:])
+        if rows is None:
+            warn("finish has no rows by which to set the shares of the model's modes; pass it the data")
+        elif self._stage.is_top and is_free:
+            self._reseed("finish")
+            stage = build_stage(self.stage, self._model, self._backend)
+            _, trainer.clustering, weighing = finish(stage, trainer, Source(rows), None, progress)
+            if weighing is not None:
+                warn_of_modes(weighing)
 
     def state_dict(self) -> dict[str, Any]:
         """Return this process's chains, the optimizer's state and the place in the schedule, but not the weights."""
@@ -242,7 +255,7 @@ class PCD:
         if not self._has_chains:
             raise ValueError("there is no state before the first step; take one first")
         return {
-            "version": 1,
+            "version": _VERSION,
             "stage": self.stage,
             "seed": self._seed,
             "draws": self._draws,
@@ -250,39 +263,49 @@ class PCD:
             "weight_decay": self._trainer.weight_decay,
             "optimizer": class_names(self._trainer.optimizer),
             "trainer": self._trainer.state_dict(),
+            "safeguard": self._safeguard.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`, with its settings, exactly as that run would have. Load the model's weights too."""
-        if state.get("version") != 1:
+        if state.get("version") not in range(1, _VERSION + 1):
             raise ValueError("state is not from PCD.state_dict, or is from a later release; upgrade torchstoch")
+        trainer = self._trainer
+        if state["version"] == 1:
+            state = migrate_pcd_state(state, trainer.has_default_optimizer)
         if state["stage"] != self.stage:
             raise ValueError(f"state is of stage {state['stage']!r}; build this PCD with stage={state['stage']!r}")
-        if state["optimizer"] != (own := class_names(self._trainer.optimizer)):
+        if state["optimizer"] != (own := class_names(trainer.optimizer)):
             raise ValueError(f"state is from {state['optimizer']}, and this optimizer is {own}; build it as it was")
-        constants = Constants(**state["schedule"]["constants"])
-        self._trainer.load_state_dict(state["trainer"])
-        self._trainer.schedule = Schedule(**state["schedule"] | {"constants": constants})
-        self._trainer.weight_decay = state["weight_decay"]
-        self._stage.constants = constants
+        trainer.load_state_dict(state["trainer"])
+        trainer.schedule = Schedule(**state["schedule"])
+        trainer.weight_decay = state["weight_decay"]
         self._seed = state["seed"]
         self._draws = state["draws"]
-        self._has_seen_data = True
-        self._has_chains = True
+        self._watch()
+        self._safeguard.load_state_dict(state["safeguard"])
 
     def _reseed(self, *labels: str | int) -> None:
         self._backend.reseed(derive_seed(self._seed, self.stage, self._backend.processes.rank, *labels))
 
-    def _start(self, rows: Rows) -> None:
+    def _start(self, rows: Rows) -> Start:
         self._reseed("start")
-        self._stage.start(rows)
-        self._has_seen_data = True
+        return start_stage(self._stage, rows)
+
+    def _watch(self) -> None:
+        self._safeguard = Safeguard(
+            self._trainer, self._trainer.has_default_optimizer and not self._lr, "the learning rate"
+        )
+        self._has_chains = True
 
     def _start_chains(self, rows: Rows) -> None:
         trainer = self._trainer
+        if self._start_state is None:
+            self._warn_of_scales(rows)
+            self._start_state = self._start(rows)
         batch_size = sum(self._backend.processes.gather(len(rows)))
         lr = self._lr or default_lr(batch_size, JOINT_LR if self.stage == JOINT else LR)
-        trainer.schedule = replace(trainer.schedule, lr=lr * self._stage.lr_factor())
+        trainer.schedule = replace(trainer.schedule, lr=lr)
         is_reused = hasattr(trainer.optimizer, "averaged") and trainer.optimizer.state
         if is_reused and not self._model._has_trained(self.stage):
             warn(
@@ -290,38 +313,39 @@ class PCD:
                 "averaged model; build a new optimizer for each stage"
             )
         self._reseed("chains")
-        trainer.start(rows, self._chains or len(rows))
-        self._has_chains = True
+        trainer.start(self._start_state, Source(rows), self._chains or len(rows))
+        self._watch()
 
-    def _read(self, batch: Any, labels: Any, mask: Any) -> tuple[States, Tensor | None]:
+    def _read(self, given: Any, labels: Any, mask: Any) -> Batch:
         self._check_ready()
         model = self._model
+        trainer = self._trainer
         states = None
         if self._has_chains:
             self._reseed(self._draws)
             if labels is None and mask is None and not model.classes:
-                states = self._backend.read_if_sound(batch, model.n_visible, model._units)
+                states = self._backend.read_if_sound(given, model.n_visible, model._units)
         if states is not None:
-            self._begin_draw(partial(_rows_of, self._backend, states, model.n_visible))
-            return states, None
-        rows = training_rows(model, batch, labels, mask, "batch")
-        if not self._has_seen_data:
-            self._warn_of_scales(rows)
-            self._start(rows)
-        if not self._has_chains:
-            self._start_chains(rows)
-            self._reseed(self._draws)
-        self._begin_draw(partial(copy.copy, rows))
-        picks = torch.arange(len(rows), device=rows.table.device)
-        return self._stage.read(rows, picks), self._stage.labels(rows, picks)
+            self._catch_up()
+            batch = Batch(states)
+        else:
+            rows = training_rows(model, given, labels, mask, "batch")
+            if not self._has_chains:
+                self._start_chains(rows)
+                self._reseed(self._draws)
+            self._catch_up()
+            batch = Source(rows).read(self._stage, torch.arange(len(rows), device=rows.table.device), trainer.chains)
+        self._draws += 1
+        self._recent.add(batch)
+        if trainer.needs_observation(1):
+            trainer.observe(batch)
+        return batch
 
-    def _begin_draw(self, read_rows: Callable[[], Rows]) -> None:
+    def _catch_up(self) -> None:
         self._trainer.catch_up()
         if self._edits.has_changed():
             self._stage.refresh()
             self._edits.remember()
-        self._latest_rows = read_rows
-        self._draws += 1
 
     def _warn_of_scales(self, rows: Rows) -> None:
         model = self._model
@@ -343,12 +367,15 @@ class PCD:
     def _finish_step(self) -> None:
         schedule = self._trainer.schedule
         self._latest = None
-        if self.steps_taken % schedule.constants.block_steps == 0 or self.steps_taken == schedule.steps:
+        if self.steps_taken % BLOCK_STEPS == 0 or self.steps_taken == schedule.steps:
             self._trainer.end_block()
-        self._stage.complete()
+        if self.steps_taken % CHECK_STEPS == 0 or self.steps_taken == schedule.steps:
+            rows = self._recent.rows(batches=1)
+            if rows is not None and not self._is_sound(rows):
+                self._safeguard.retreat(Source(rows))
+                self._trainer.end_block()
+        self._stage.complete(self._trainer.clustering)
         self._edits.remember()
-        if self.steps_taken % _STEPS_BETWEEN_CHECKS == 0 or self.steps_taken == schedule.steps:
-            self._check_sound()
 
     def _check_not_averaged(self) -> None:
         if self._is_averaged:
@@ -368,19 +395,10 @@ class PCD:
                 "model's parameters have been replaced, resized or moved since PCD was built; build it again"
             )
 
-    def _check_sound(self) -> None:
-        if self._latest_rows is None:
-            return
-        score = Probe.draw(self._stage, self._latest_rows(), self._seed).scores(self._stage).rbm
-        if not is_sound(self._stage, score):
-            raise FloatingPointError(
-                f"training diverged by step {self.steps_taken}, at a pseudo-likelihood of {score:.3g}; "
-                "start again with a lower learning rate"
-            )
-
-
-def _rows_of(backend: Backend, states: States, width: int) -> Rows:
-    return Rows(backend.to_tensor(states, width), width)
+    def _is_sound(self, rows: Rows | None) -> bool:
+        if rows is None:
+            return True
+        return self._safeguard.accepts(Probe.draw(self._trainer, Source(rows), self._seed).scores(self._stage).rbm)
 
 
 def _refuse_step(*_: Any) -> None:

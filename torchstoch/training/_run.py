@@ -31,12 +31,10 @@ class Run(ABC):
     Attributes:
         settings_type: A dataclass with at least `epochs` for each layer and `joint_epochs`. Its class method `choose`
             makes it from those arguments of `fit` that the plan takes.
-        constants_type: Its base, which has the fields that no argument sets.
         unsupported: The arguments of `fit` that the plan has no use for, and `reason` says why.
     """
 
     settings_type: ClassVar[Any]
-    constants_type: ClassVar[Any]
     unsupported: ClassVar[tuple[str, ...]] = ()
     reason: ClassVar[str] = ""
 
@@ -49,11 +47,12 @@ class Run(ABC):
     checkpoint: Checkpoint | None
     callback: Callback | None
     progress: bool
+    left_out: Collection[str]  # The arguments of `fit` that have their defaults.
     history: list[Record] = field(default_factory=list)
     is_stopped: bool = False  # By the callback.
 
-    def tune(self, left_out: Collection[str]) -> Any:
-        """Return the settings for a new run, after trying out any that were `left_out` and depend on the data."""
+    def choose_settings(self) -> Any:
+        """Return the settings for a new run, after trying out any that were left out and depend on the data."""
         return self.settings
 
     @abstractmethod

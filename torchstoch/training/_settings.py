@@ -1,65 +1,24 @@
 """The settings of contrastive divergence, and their defaults. docs/belief-nets.md has the reasons for the numbers."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 from .._checks import check_count, check_number
 from ..nn._belief_net import JOINT, BeliefNet
 
 BATCH_SIZE = 250
-LR = 0.016
-JOINT_LR = 0.005
+LR = 0.04
+JOINT_LR = 0.012
 ETA = 30
 LEAST_WEIGHT_DECAY = 1e-4
-_STEPS = 6000
+_STEPS = 4500
 # A rule that is neither centered nor scaled for each weight, as SGD is not, gets less far in a step.
 _GIVEN_OPTIMIZER_STEPS = 24_000
 _GIVEN_OPTIMIZER_BATCH_SIZE = 100
 _PRIOR_PRECISION = 0.01
 
 DEFAULT_OPTIMIZER = "the default"
-
-
-@dataclass(frozen=True)
-class Constants:
-    """The numbers that no argument sets. A checkpoint records them, and a resumed run goes on with its own.
-
-    Attributes:
-        square_decay: `beta` of the default rule.
-        eps: `eps` of the default rule.
-        offset_weight: The weight of a batch in the running means on which that rule is centered.
-        warm_up: The fraction of a stage over which the learning rate rises.
-        last_sweeps: The sweeps a step by the end of a stage.
-        filling_sweeps: The sweeps that fill a batch's gaps. With the known units clamped, a few are enough.
-        hidden_bias: Where hidden biases start. Sparse units learn better features, and make sweeps cheaper.
-        start_rows: The most rows from which the biases of binary units are set.
-        block_steps: The steps between two additions to the default average. Neighbours are too alike to add all.
-        records: The most records of a stage in the history.
-        crosses_modes: Whether the data is clustered first, for the start, the jumps and the calibration.
-        jump_steps: The steps between jumps if the data has no gaps. With gaps, every step has one.
-        trial_jumps: On a CPU, while those jumps are refused, only one in so many is made.
-        useful_acceptance: The recent acceptance above which all are. From 0, one trial with 2% accepted reaches it.
-        renewal_steps: The steps between renewals of the chains, if the data has gaps and jumps are seldom accepted.
-        distant_gap: Clusters that are so many standard deviations apart start with a hidden unit each.
-    """
-
-    square_decay: float = 0.999
-    eps: float = 3e-3
-    offset_weight: float = 0.1
-    warm_up: float = 0.03
-    last_sweeps: int = 9
-    filling_sweeps: int = 4
-    hidden_bias: float = -2.0
-    start_rows: int = 20_000
-    block_steps: int = 32
-    records: int = 100
-    crosses_modes: bool = True
-    jump_steps: int = 16
-    trial_jumps: int = 8
-    useful_acceptance: float = 0.001
-    renewal_steps: int = 128
-    distant_gap: float = 10.0
 
 
 def default_lr(batch_size: int, largest: float = LR) -> float:
@@ -80,10 +39,9 @@ def refuse_with_optimizer(**arguments: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Settings(Constants):
-    """Everything but the data and the starting weights that decides the result; see `fit`."""
+class Settings:
+    """The arguments of `fit`, with the defaults filled in."""
 
-    _: KW_ONLY
     rows: int
     epochs: int
     joint_epochs: int

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,16 +10,19 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
-from .._data.rows import Rows
-from .._kernels.belief_nets.interface import Offsets, States, Step, UnitParameter
+from .._kernels.belief_nets.interface import Offsets, Step
 from .._modes.clusters import Clustering
-from .._modes.jumps import Jumps
-from .._units import Weights
-from ..optim import CenteredAdam, PolyakAveraging
+from ..optim import DampedAdam, PolyakAveraging
+from ._chains import Chains
+from ._fused import FusedSteps, Moves, can_fuse
 from ._optimizers import best_weights, centered_rule, check_optimizer, start_training
-from ._replay import Moves, ReplayedSteps
-from ._schedule import Schedule
-from ._stages import Comparison, Stage
+from ._schedule import BLOCK_STEPS, Schedule, crosses
+from ._source import Source
+from ._stages import Batch, Comparison, Stage
+from ._start import Start
+
+_OFFSET_WEIGHT = 0.1  # That of a batch in the running means on which the rule is centered.
+_EARLY_STEPS = 512  # The principal axes turn fast at first. After so many steps they are observed a quarter as often.
 
 
 class Trainer:
@@ -26,85 +30,90 @@ class Trainer:
 
     Attributes:
         steps: How many have been taken.
-        optimizer: The user's, or by default `PolyakAveraging(CenteredAdam(...))` on the schedule.
+        optimizer: The user's, or by default `PolyakAveraging(DampedAdam(...), eta)` on the schedule.
         offsets: For each learner, the running means on which a `CenteredAdam` is centered.
+        clustering: Of the RBM's visible states for the data, as they were at the start.
     """
 
-    optimizer: Optimizer
+    chains: Chains
+    clustering: Clustering | None = None
 
-    def __init__(self, stage: Stage, schedule: Schedule, weight_decay: float) -> None:
+    def __init__(
+        self, stage: Stage, schedule: Schedule, weight_decay: float, eta: float, optimizer: Optimizer | None = None
+    ) -> None:
         self.stage = stage
         self.schedule = schedule
         self.weight_decay = weight_decay
+        self.eta = eta
         self.backend = stage.backend
         self.parameters = stage.parameters()
         self.steps = 0
         self.offsets = [Offsets(*map(self._zeros, weights.weight.shape[::-1])) for weights in stage.weights]
-        self._squares: list[Weights] = []
-        self._bound: list[Tensor] = []
-        self._replayed: ReplayedSteps | None = None
+        self.has_default_optimizer = optimizer is None
+        self._use(optimizer)
+        self._lower_limits: dict[str, Tensor] = {}
+        self._fused: FusedSteps | None = None
         self._seen: list[tuple[int, int]] = []
 
     def _zeros(self, size: int) -> Tensor:
         return torch.zeros(size, device=self.backend.device, dtype=self.backend.dtype)
 
-    def use_default_optimizer(self, eta: float) -> None:
-        constants = self.schedule.constants
-        rule = CenteredAdam(self.parameters, self.schedule.lr, beta=constants.square_decay, eps=constants.eps)
-        self.use_optimizer(PolyakAveraging(rule, eta=eta))
-        self._is_default = True
-
-    def use_optimizer(self, optimizer: Optimizer) -> None:
+    def _use(self, optimizer: Optimizer | None) -> None:
+        if optimizer is None:
+            optimizer = PolyakAveraging(DampedAdam(self.parameters, self.schedule.lr), eta=self.eta)
         check_optimizer(optimizer, self.parameters)
         self.optimizer = optimizer
         self._rule = centered_rule(optimizer)
-        self._is_default = False
 
     # The start, and the state.
 
-    def start(self, rows: Rows, chains: int) -> None:
+    def start(self, start: Start, source: Source, chains: int) -> None:
         """Begin at the weights as they are now, with chains that start at the data."""
+        self.clustering, self._lower_limits = start
         self._build()
-        self.stage.start_chains(rows, chains)
-        self.stage.jumps = Jumps(self.backend, len(self.stage.weights[0].bias))
-        if self.stage.clustering is not None and not self.stage.clustering.has_gaps:
-            self.stage.jumps.acceptance.zero_()
+        visible = self.stage.lift(source.read(self.stage, source.rows.spread(chains)))
+        is_multimodal = self.clustering is not None and self.clustering.is_multimodal
+        self.chains = Chains(self.stage, self.stage.rbm.machine.up.sample(visible), are_jumping=is_multimodal)
+
+    @torch.no_grad()
+    def restart(self, weights: list[Tensor], source: Source) -> None:
+        """Go on from these `weights`, with a new default optimizer and new chains."""
+        for tensor, value in zip(self.parameters, weights, strict=True):
+            tensor.copy_(value)
+        for offsets in self.offsets:
+            for offset in offsets:
+                offset.nan_to_num_(0.0, 0.0, 0.0)
+        self._use(None)
+        self.start(Start(self.clustering, self._lower_limits), source, len(self.chains))
 
     def _build(self) -> None:
         start_training(self.optimizer)
         self.stage.build_learners()
-        self._bound = []
+        self._fused = None
         self._seen = self._versions()
 
     def state_dict(self) -> dict[str, Any]:
         """Return all but the weights, with this process's chains."""
-        stage = self.stage
         return {
             "steps": self.steps,
-            "chains": self.backend.to_tensor(stage.chains, len(stage.weights[0].bias)).bool().cpu(),
-            "modes": None if stage.clustering is None else [stage.clustering.state_dict(), stage.jumps.state_dict()],
-            "lower_limits": {name: limit.cpu() for name, limit in stage.lower_limits.items()},
+            "chains": self.chains.state_dict(),
+            "clustering": None if self.clustering is None else self.clustering.state_dict(),
+            "lower_limits": {name: limit.cpu() for name, limit in self._lower_limits.items()},
             "offsets": [[offset.to("cpu", copy=True) for offset in offsets] for offsets in self.offsets],
             "optimizer": self.optimizer.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        stage = self.stage
         shapes = [[offset.shape for offset in offsets] for offsets in self.offsets]
-        saved_shapes = [[offset.shape for offset in offsets] for offsets in state["offsets"]]
-        if saved_shapes != shapes or state["chains"].shape[1:] != stage.weights[0].bias.shape:
+        if [[offset.shape for offset in offsets] for offsets in state["offsets"]] != shapes:
             raise ValueError("the state of training has other shapes than this stage; it belongs to another model")
         self.optimizer.load_state_dict(state["optimizer"])
         self.steps = state["steps"]
         self.offsets = [Offsets(*(self.backend.cast(each).clone() for each in pair)) for pair in state["offsets"]]
-        stage.lower_limits = {name: self.backend.cast(limit) for name, limit in state["lower_limits"].items()}
+        self.clustering = None if state["clustering"] is None else Clustering.read(state["clustering"])
+        self._lower_limits = {name: self.backend.cast(limit) for name, limit in state["lower_limits"].items()}
         self._build()
-        stage.chains = self.backend.draw(state["chains"])
-        stage.jumps = Jumps(self.backend, len(stage.weights[0].bias))
-        if state["modes"] is not None:
-            clustering, jumps = state["modes"]
-            stage.clustering = Clustering.read(clustering)
-            stage.jumps.load_state_dict(jumps)
+        self.chains = Chains.read(self.stage, state["chains"])
 
     def _versions(self) -> list[tuple[int, int]]:
         return [(parameter.data_ptr(), parameter._version) for parameter in self.parameters]
@@ -120,45 +129,54 @@ class Trainer:
         else:
             self._build()
 
+    # The principal axes along which the rule is damped.
+
+    def needs_observation(self, count: int) -> bool:
+        """Say whether `observe` is due before the next `count` steps."""
+        if not isinstance(self._rule, DampedAdam):
+            return False
+        period = BLOCK_STEPS * (1 if self.steps < _EARLY_STEPS else 4)
+        is_blind = not self._rule._is_observed(self.parameters[0])
+        return is_blind or crosses(range(self.steps - 1, self.steps + count - 1), period)
+
+    def observe(self, batch: Batch) -> None:
+        assert isinstance(self._rule, DampedAdam)
+        self.catch_up()
+        held = set(self._rule._parameters())
+        for weights, sides in zip(self.stage.weights, self.stage.activities(batch), strict=True):
+            if weights.weight in held:
+                self._rule.observe(weights.weight, *sides)
+
     # The three parts of a step.
 
-    def sample(self, data: States, labels: Tensor | None = None) -> list[Comparison]:
+    def sample(self, batch: Batch) -> list[Comparison]:
         """Advance the chains, and draw all that the gradient needs."""
-        return list(self._comparisons(data, self._next_moves(), labels))
+        return list(self._compare(batch, self._next_moves()))
 
     def _next_moves(self) -> Moves:
-        return Moves(self.schedule.sweeps_at(self.steps), self._is_jump_due())
+        return Moves(self.schedule.sweeps_at(self.steps), self.chains.are_jumping)
 
-    def _is_jump_due(self) -> bool:
-        """On a CPU a jump costs several steps, so without gaps it is only tried now and then until it is accepted."""
-        clustering = self.stage.clustering
-        if clustering is None or clustering.has_gaps:
-            return clustering is not None
-        constants = self.schedule.constants
-        jumps, remainder = divmod(self.steps + 1, constants.jump_steps)
-        if remainder or self.backend.device.type != "cpu":  # Elsewhere a look at the acceptance would stall the device.
-            return not remainder
-        if jumps % constants.trial_jumps == 0:
-            return True
-        return self.backend.processes.mean(float(self.stage.jumps.acceptance)) > constants.useful_acceptance
-
-    def _comparisons(self, data: States, moves: Moves, labels: Tensor | None) -> Iterator[Comparison]:
+    def _compare(self, batch: Batch, moves: Moves) -> Iterator[Comparison]:
         if moves.has_jump:
-            self.stage.jump(data, labels)
-        return self.stage.comparisons(data, moves.sweeps, labels)
+            self.chains.jump(self.stage, self.stage.lift(batch))
+        return self.stage.comparisons(batch, partial(self.chains.advance, self.stage, moves.sweeps))
 
     def backward(self, comparisons: list[Comparison]) -> None:
         """Add the gradient to each parameter's `.grad`."""
         stage = self.stage
+        rule = self._rule
         own_parameters = dict(stage.units.named_parameters())
         for comparison in comparisons:
             index = comparison.learner
+            weights = stage.weights[index]
             gradient = stage.learners[index].gradient(stage.contrast(comparison), self.weight_decay)
-            for parameter, slope in zip(stage.weights[index], gradient.weights, strict=True):
+            if isinstance(rule, DampedAdam) and rule._is_observed(weights.weight):
+                gradient.weights.weight.sub_(rule.state[weights.weight]["anchor"], alpha=self.weight_decay)
+            for parameter, slope in zip(weights, gradient.weights, strict=True):
                 _accumulate(parameter, slope)
             for name, slope in gradient.units.items():
                 _accumulate(own_parameters[name], slope)
-            if self._rule is not None:
+            if rule is not None:
                 for offset, mean in zip(self.offsets[index], gradient.means, strict=True):
                     offset.lerp_(mean, self._offset_weight())
 
@@ -170,10 +188,10 @@ class Trainer:
                 other_side = () if input_bias is None else (input_bias, offsets.outputs)
                 self._rule.center(weight, bias, offsets.inputs, *other_side)
         self._set_lr()
-        (self._rule if self._is_default and self._rule is not None else self.optimizer).step()
+        (self._rule if self.has_default_optimizer and self._rule is not None else self.optimizer).step()
         self.clear_gradient()
         with torch.no_grad():
-            for name, limit in stage.lower_limits.items():
+            for name, limit in self._lower_limits.items():
                 stage.units.get_parameter(name).clamp_(min=limit)
         stage.refresh()
         self._count_step()
@@ -183,10 +201,10 @@ class Trainer:
             parameter.grad = None
 
     def _offset_weight(self) -> float:
-        return max(self.schedule.constants.offset_weight, 1 / (self.steps + 1))
+        return max(_OFFSET_WEIGHT, 1 / (self.steps + 1))
 
     def _set_lr(self) -> None:
-        if self._is_default:
+        if self.has_default_optimizer:
             self.optimizer.param_groups[0]["lr"] = self.schedule.lr_at(self.steps)
 
     def _count_step(self) -> None:
@@ -195,27 +213,32 @@ class Trainer:
 
     # All three at once.
 
-    def step(self, data: States, labels: Tensor | None = None) -> None:
+    def step(self, batch: Batch) -> None:
         """Take one step on these data, in fused kernels where the back end and the optimizer allow it."""
         self.catch_up()
         self.clear_gradient()
-        if not self._can_fuse():
-            self.backward(self.sample(data, labels))
+        if not can_fuse(self.stage, self._rule, self.parameters):
+            self.backward(self.sample(batch))
             self.update()
             return
         self._set_lr()
-        if self._is_default:
-            self._fused_step(data, labels)
+        if self.has_default_optimizer:
+            self._fused_step(batch)
         else:  # As a closure, the step is seen by wrappers, hooks and schedulers. With no `.grad` they add none.
-            self.optimizer.step(lambda: self._fused_step(data, labels))
+            self.optimizer.step(lambda: self._fused_step(batch))
         self._count_step()
 
-    def run_block(self, rows: Rows, batches: Sequence[Tensor]) -> None:
-        """Take a step on each batch of indices into `rows`, and end the block. Graphs replay it where they can."""
-        stage = self.stage
+    def _fused_step(self, batch: Batch) -> Any:
+        step = self._next_step()
+        self._fused_steps().one(batch, self._next_moves(), step)
+        increment_version(self.parameters)
+
+    def run_block(self, source: Source, batches: Sequence[Tensor]) -> None:
+        """Take a step on each batch of indices into the rows, and end the block. Graphs replay it where they can."""
+        rows = source.rows
         self.catch_up()
         is_resident = rows.known is None and rows.table.device == self.backend.device
-        if is_resident and self._is_default and self._can_fuse():
+        if is_resident and self.has_default_optimizer and can_fuse(self.stage, self._rule, self.parameters):
             moves = []
             steps = []
             for _ in batches:
@@ -223,41 +246,13 @@ class Trainer:
                 moves.append(self._next_moves())
                 steps.append(self._next_step())
                 self.steps += 1
-            (self._fused_block if self._replayed is None else self._replayed.block)(rows, batches, moves, steps)
+            self._fused_steps().block(source, batches, moves, steps)
             increment_version(self.parameters)
             self._seen = self._versions()
         else:
             for picks in batches:
-                self.step(stage.read(rows, picks, advances=True), stage.labels(rows, picks))
+                self.step(source.read(self.stage, picks, self.chains, advances=True))
         self.end_block()
-
-    def _fused_block(self, rows: Rows, batches: Sequence[Tensor], moves: list[Moves], steps: list[Step]) -> None:
-        """Read many batches at once. Between kernels the interpreter runs alone, and from cold caches."""
-        stage = self.stage
-        size = len(batches[0])
-        together = max(1, rows.chunk_rows // size)
-        for index, (step_moves, step) in enumerate(zip(moves, steps, strict=True)):
-            if index % together == 0:
-                picks = torch.cat(tuple(batches[index : index + together]))
-                data = stage.read(rows, picks)
-                labels = stage.labels(rows, picks)
-            part = slice(index % together * size, (index % together + 1) * size)
-            self._descend(data[part], step_moves, step, None if labels is None else labels[part])
-
-    def _can_fuse(self) -> bool:
-        rule = self._rule
-        if not (self.backend.is_fused and type(rule) is CenteredAdam and len(rule.param_groups) == 1):
-            return False
-        if not (self.backend.fuses_units or next(self.stage.units.parameters(), None) is None):
-            return False
-        dtype = self.backend.dtype
-        return all(each.requires_grad and each.is_contiguous() and each.dtype == dtype for each in self.parameters)
-
-    def _fused_step(self, data: States, labels: Tensor | None) -> Any:
-        step = self._next_step()
-        descend = self._descend if self._replayed is None else self._replayed.one
-        descend(data, self._next_moves(), step, labels)
-        increment_version(self.parameters)
 
     def _next_step(self) -> Step:
         """Count a step of the rule, and return its settings."""
@@ -265,39 +260,14 @@ class Trainer:
         assert rule is not None
         group = rule.param_groups[0]
         square_weights = [rule._count_step(parameter, group) for parameter in self.parameters]
-        squares = [rule.state[parameter]["square"] for parameter in self.parameters]
-        if [*map(id, squares)] != [*map(id, self._bound)]:
-            self._bind(squares)
-        return Step(
-            lr=float(group["lr"]),
-            square_weight=square_weights[0],
-            offset_weight=self._offset_weight(),
-            weight_decay=self.weight_decay + group["weight_decay"],
-            eps=group["eps"],
-        )
+        weight_decay = self.weight_decay + group["weight_decay"]
+        return Step(float(group["lr"]), square_weights[0], self._offset_weight(), weight_decay, group["eps"])
 
-    def _bind(self, squares: list[Tensor]) -> None:
-        """Group the rule's state by learner. A back end may record its step for just these tensors."""
-        stage = self.stage
-        self._bound = squares
-        remaining = iter(squares)
-        self._squares = [
-            Weights(*(next(remaining) for tensor in weights if tensor is not None)) for weights in stage.weights
-        ]
-        own = {
-            name: UnitParameter(value, next(remaining), stage.lower_limits.get(name))
-            for name, value in stage.units.named_parameters()
-        }
-        if own:
-            stage.rbm.follow_units(own)
-        replayer = self.backend.replayer()
-        self._replayed = None if replayer is None else ReplayedSteps(stage, self._descend, replayer)
-
-    def _descend(self, data: States, moves: Moves, step: Step | Tensor, labels: Tensor | None) -> None:
-        stage = self.stage
-        for comparison in self._comparisons(data, moves, labels):
-            index = comparison.learner
-            stage.learners[index].descend(stage.contrast(comparison), self._squares[index], self.offsets[index], step)
+    def _fused_steps(self) -> FusedSteps:
+        assert self._rule is not None
+        if self._fused is None or not self._fused.serves(self._rule):
+            self._fused = FusedSteps(self.stage, self._rule, self.offsets, self._lower_limits, self._compare)
+        return self._fused
 
     # The average.
 
@@ -305,7 +275,7 @@ class Trainer:
         """Add the iterate to the default average. A user's wrapper has been adding at each step."""
         self.stage.units.constrain(self.stage.weights[0], *self.offsets[0])
         self.catch_up()
-        if self._is_default and isinstance(self.optimizer, PolyakAveraging):
+        if self.has_default_optimizer and isinstance(self.optimizer, PolyakAveraging):
             self.optimizer.update_average()
 
     @contextmanager
@@ -313,7 +283,7 @@ class Trainer:
         """Within this block the model holds the optimizer's average, if it keeps one, and is whole."""
         try:
             with best_weights(self.optimizer, self.parameters):
-                self.stage.complete()
+                self.stage.complete(self.clustering)
                 yield
         finally:
             self.catch_up()

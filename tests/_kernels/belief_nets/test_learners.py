@@ -4,36 +4,44 @@ import enumeration
 import pytest
 import torch
 from enumeration import LEAST_P_VALUE, MOST_STANDARD_ERRORS, bits_of, randomised
+from spectra import Spectrum, observe_fully
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
-from torchstoch._kernels.belief_nets.interface import Offsets, Step
+from torchstoch._kernels.belief_nets.interface import Offsets, RuleState, Step
 from torchstoch._units import Weights
 from torchstoch.nn import RBM
-from torchstoch.optim import CenteredAdam
+from torchstoch.optim import DampedAdam
 
 RATE, DECAY, SQUARE_DECAY, OFFSET_WEIGHT, EPSILON = 0.01, 0.02, 0.9, 0.3, 0.05
 
 
 class Stepper:
-    """A learner with the rule: fused where the back end has that, and otherwise through `optim.CenteredAdam`."""
+    """A learner with the rule: fused where the back end has that, and otherwise through `optim.DampedAdam`.
 
-    def __init__(self, engine, start, fused):
+    The rule has observed activities whose covariance has the axes and variances of `sides`, if those are given.
+    """
+
+    def __init__(self, engine, start, fused, sides=()):
         if fused and not engine.is_fused:
             pytest.skip("this back end has no fused step")
+        self.fused = fused
         self.values = {name: engine.cast(value).clone().contiguous() for name, value in start.items()}
         self.weights = weights = Weights(**self.values)
         self.learner = (engine.machine_learner if "input_bias" in start else engine.layer_learner)(weights)
         self.offsets = Offsets(*(weights.bias.new_zeros(size) for size in weights.weight.shape[::-1]))
-        self.squares = Weights(*(torch.zeros_like(value) for value in self.values.values()))
-        self.rule = None if fused else CenteredAdam(self.values.values(), beta=SQUARE_DECAY)
+        self.rule = DampedAdam(self.values.values(), beta=SQUARE_DECAY)
+        self.state = RuleState.undamped(Weights(*map(torch.zeros_like, self.values.values())), self.offsets)
+        if sides:
+            observe_fully(self.rule, weights.weight, *sides)
+            dampings = [self.rule._damping(weights.weight, side) for side in ("input", "output")]
+            self.state = RuleState(*self.state[:2], *dampings, self.rule.state[weights.weight]["anchor"])
 
     def step(self, given, against, count, lr=RATE, decay=DECAY, eps=EPSILON):
         contrast = self.learner.contrast(given, against)
-        if self.rule is None:
+        if self.fused:
             square_weight = (1 - SQUARE_DECAY) / (1 - SQUARE_DECAY**count)
-            step = Step(lr, square_weight, OFFSET_WEIGHT, decay, eps)
-            return self.learner.descend(contrast, self.squares, self.offsets, step)
-        gradient = self.learner.gradient(contrast, decay)
+            return self.learner.descend(contrast, self.state, Step(lr, square_weight, OFFSET_WEIGHT, decay, eps))
+        gradient = self.learner.gradient(contrast)
         for value, slope in zip(self.values.values(), gradient.weights, strict=False):
             value.grad = slope
         for offset, mean in zip(self.offsets, gradient.means, strict=True):
@@ -42,7 +50,7 @@ class Stepper:
         self.rule.center(
             weight, bias, self.offsets.inputs, *() if input_bias is None else (input_bias, self.offsets[1])
         )
-        self.rule.param_groups[0].update(lr=lr, eps=eps)
+        self.rule.param_groups[0].update(lr=lr, eps=eps, weight_decay=decay)
         self.rule.step()
         return self.learner.refresh()
 
@@ -53,21 +61,26 @@ def fused(request):
 
 
 class Oracle:
-    """Adam's second moments for the centered parameters, applied with epsilon under the root."""
+    """Adam's second moments for the centered parameters, applied with epsilon under the root, and dense damping."""
 
-    def __init__(self, state):
+    def __init__(self, state, inputs, outputs=None):
         self.centered = {name: value.double().clone().requires_grad_() for name, value in state.items()}
         self.adam = torch.optim.Adam(self.centered.values(), lr=0, betas=(0.0, SQUARE_DECAY))
+        self.anchor = inputs.spared(state["weight"].double())
+        self.inputs = inputs.damping()
+        self.outputs = torch.eye(len(state["bias"])).double() if outputs is None else outputs.damping()
 
     def changes(self, objective, count):
         self.adam.zero_grad()
-        (objective - DECAY / 2 * self.centered["weight"].square().sum()).backward()
+        (objective - DECAY / 2 * (self.centered["weight"] - self.anchor).square().sum()).backward()
         self.adam.step()
         squares = {name: self.adam.state[value]["exp_avg_sq"] for name, value in self.centered.items()}
-        return {
+        plain = {
             name: RATE * value.grad / (squares[name] / (1 - SQUARE_DECAY**count) + EPSILON**2).sqrt()
             for name, value in self.centered.items()
         }
+        damped = {"weight": self.outputs @ plain["weight"] @ self.inputs, "bias": self.outputs @ plain["bias"]}
+        return damped | ({"input_bias": self.inputs @ plain["input_bias"]} if "input_bias" in plain else {})
 
     def move_to(self, **values):
         for name, value in values.items():
@@ -114,7 +127,9 @@ def assert_changes(stepper, before, expected):
 def test_machine_steps(engine, fused, visibles, hiddens, rows, chains):
     rbm = randomised(RBM(visibles, hiddens), scale=0.5).requires_grad_(False)
     start = {"weight": rbm.weight, "bias": rbm.hidden_bias, "input_bias": rbm.visible_bias}
-    stepper, oracle = Stepper(engine, start, fused), Oracle(start)
+    sides = [Spectrum.random(visibles), Spectrum.random(hiddens)]
+    rbm.weight[0] += 6 * sides[0].axes[0].float()  # The penalty spares most of this.
+    stepper, oracle = Stepper(engine, start, fused, sides), Oracle(start, *sides)
     hidden = engine.draw(torch.rand(chains, hiddens))
     mu, lam = torch.zeros(visibles).double(), torch.zeros(hiddens).double()
     for count in range(1, 6):
@@ -150,7 +165,8 @@ def test_machine_steps(engine, fused, visibles, hiddens, rows, chains):
 @pytest.mark.parametrize(("inputs", "outputs", "rows"), [(5, 3, 7), (70, 33, 40), (32, 64, 1), (33, 70, 140)])
 def test_layer_steps(engine, fused, inputs, outputs, rows):
     start = {"weight": 0.5 * torch.randn(outputs, inputs), "bias": torch.randn(outputs)}
-    stepper, oracle = Stepper(engine, start, fused), Oracle(start)
+    side = Spectrum.random(inputs)
+    stepper, oracle = Stepper(engine, start, fused, [side]), Oracle(start, side)
     mu = torch.zeros(inputs).double()
     for count in range(1, 6):
         given, targets = torch.rand(rows, inputs).round().double(), torch.rand(rows, outputs).round().double()

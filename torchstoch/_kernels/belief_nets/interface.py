@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._damping import RANK, Damping
 from ..._precision import has_float64
 from ..._processes import ProcessGroup
 from ..._transfers import send
@@ -22,7 +23,7 @@ Contrast = Any
 
 
 class Step(NamedTuple):
-    """The settings of one step of `optim.CenteredAdam`, which compiled back ends fuse with the gradient.
+    """The settings of one step of `optim.DampedAdam`, which compiled back ends fuse with the gradient.
 
     Attributes:
         lr: The learning rate.
@@ -55,6 +56,27 @@ class Offsets(NamedTuple):
 
     inputs: Tensor
     outputs: Tensor
+
+
+class RuleState(NamedTuple):
+    """What `optim.DampedAdam` keeps for one layer. With no damping and an `anchor` of 0 it is `CenteredAdam`.
+
+    Attributes:
+        squares: The mean squared gradients.
+        inputs: The damping of the side of the inputs, and `outputs` that of the other.
+        anchor: The part of the weight that is spared the penalty.
+    """
+
+    squares: Weights
+    offsets: Offsets
+    inputs: Damping
+    outputs: Damping
+    anchor: Tensor
+
+    @classmethod
+    def undamped(cls, squares: Weights, offsets: Offsets) -> "RuleState":
+        inputs, outputs = (Damping.identity(len(offset), offset) for offset in offsets)
+        return cls(squares, offsets, inputs, outputs, torch.zeros_like(squares.weight))
 
 
 class Gradient(NamedTuple):
@@ -161,11 +183,11 @@ class Learner(ABC):
     def gradient(self, contrast: Contrast, weight_decay: float = 0.0) -> Gradient:
         """Return the gradient, in new tensors, with that of an L2 penalty on the weights."""
 
-    def descend(self, contrast: Contrast, squares: Weights, offsets: Offsets, step: Any) -> None:
-        """Move the offsets and take a step of `optim.CenteredAdam`, with no gradient in memory.
+    def descend(self, contrast: Contrast, state: RuleState, step: Any) -> None:
+        """Move the offsets and take a step of `optim.DampedAdam`, with no call of an optimizer.
 
-        The weights, `squares` and `offsets` change in place. Only a back end that `is_fused` has this. `step` is a
-        `Step`, or for a back end with a `replayer` also a tensor of its numbers, on the device.
+        The weights, and the squares and offsets of `state`, change in place. Only a back end that `is_fused` has this.
+        `step` is a `Step`, or for a back end with a `replayer` also a tensor of its numbers, on the device.
         """
         raise NotImplementedError
 
@@ -360,11 +382,13 @@ def check_bases(bases: Tensor, components: Tensor, width: int, chains: int) -> N
         raise ValueError(f"bases of shape {tuple(bases.shape)} do not give {width} biases to each of {chains} chains")
 
 
-def check_in_place(learned: Weights, squares: Weights, offsets: Offsets, device: torch.device) -> None:
+def check_in_place(learned: Weights, state: RuleState, device: torch.device) -> None:
     """Refuse tensors that a fused step could not change in place."""
     outputs, inputs = learned.weight.shape
     shapes = [(outputs, inputs), (outputs,), (inputs,)] * 2 + [(inputs,), (outputs,)]
-    for tensor, shape in zip([*learned, *squares, *offsets], shapes, strict=True):
+    shapes += [(RANK, inputs), (RANK,), (1,), (RANK, outputs), (RANK,), (1,), (outputs, inputs)]
+    tensors = [*learned, *state.squares, *state.offsets, *state.inputs, *state.outputs, state.anchor]
+    for tensor, shape in zip(tensors, shapes, strict=True):
         if tensor is None:
             continue
         if tensor.shape != shape or tensor.dtype != torch.float32 or tensor.device != device:

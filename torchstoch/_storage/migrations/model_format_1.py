@@ -5,24 +5,6 @@ from typing import Any
 
 from ..archives import Contents
 
-_CONSTANTS = {
-    "square_decay": 0.999,
-    "eps": 3e-3,
-    "offset_weight": 0.1,
-    "warm_up": 0.03,
-    "last_sweeps": 9,
-    "filling_sweeps": 4,
-    "hidden_bias": -2.0,
-    "start_rows": 20_000,
-    "block_steps": 32,
-    "records": 100,
-    "crosses_modes": False,
-    "jump_steps": 16,
-    "renewal_steps": 128,
-    "distant_gap": 10.0,
-}
-_GIBBS_CONSTANTS = {"layer_rows": 10_000, "top_bias": -2.0, "unshrunk_sweeps": 10, "records": 100}
-
 
 def migrate_from_format_1(contents: Contents) -> Contents:
     """Format 1 does not say how far a model was trained, which leaves that to be guessed from its weights."""
@@ -43,7 +25,7 @@ def _with_defaults(identity: dict[str, Any], defaults: dict[str, Any]) -> dict[s
 def _gibbs_identity(identity: dict[str, Any]) -> dict[str, Any]:
     sweeps = min(max(round(60 * math.sqrt(60_000 / identity["rows"])), 30), 400)
     defaults = {"epochs": identity["epochs"] and sweeps, "joint_epochs": identity["epochs"] or sweeps}
-    return _with_defaults(identity, defaults) | _GIBBS_CONSTANTS
+    return _with_defaults(identity, defaults)
 
 
 def _descent_identity(identity: dict[str, Any], sizes: list[int]) -> dict[str, Any]:
@@ -62,7 +44,7 @@ def _descent_identity(identity: dict[str, Any], sizes: list[int]) -> dict[str, A
         "weight_decay": max(1e-4, 0.01 * math.sqrt(sizes[0] * sizes[1]) / rows),
         "eta": 30,
     }
-    return _with_defaults(identity, defaults) | _CONSTANTS | {"optimizer": "the default"}
+    return _with_defaults(identity, defaults) | {"optimizer": "the default"}
 
 
 def _parameter_names(contents: Contents) -> list[dict[str, str]]:
@@ -96,7 +78,7 @@ def _descent_state(contents: Contents) -> dict[str, Any]:
             rule = {"step": training["steps"], "square": learner[f"{key}_square"].contiguous()}
             average = {"step": blocks, "mass": float(blocks), "swapped": False, "aside": averages[key]}
             entries.append(rule | {f"average_{field}": value for field, value in average.items()})
-    group = {"lr": 0.0, "beta": _CONSTANTS["square_decay"], "eps": _CONSTANTS["eps"], "weight_decay": 0.0}
+    group = {"lr": 0.0, "beta": 0.999, "eps": 3e-3, "weight_decay": 0.0}
     first = state["learners"][0]
     trainer = {
         "steps": training["steps"],

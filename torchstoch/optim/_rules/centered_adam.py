@@ -1,4 +1,4 @@
-"""The rule by which belief nets are trained."""
+"""Adam in centered coordinates."""
 
 from typing import ClassVar, NamedTuple
 
@@ -23,8 +23,8 @@ class CenteredAdam(Rule):
 
     With g the gradient, the step is −lr · g / √(mean of g² + eps²). The mean is exponential and corrected for its
     start, as in Adam. After `center`, it is taken in centered coordinates (Melchior, Fischer and Wiskott 2016), where a
-    change of the weights no longer shifts the mean fields. `fit` and `PCD` use this rule by default, center it
-    themselves, and fuse it with the gradient on the compiled back ends.
+    change of the weights no longer shifts the mean fields. `fit` and `PCD` center it themselves, and fuse it with the
+    gradient on the compiled back ends. Their default is its subclass `DampedAdam`, which is stable in wide layers too.
 
     Args:
         params: Parameters, or groups of them.
@@ -69,6 +69,11 @@ class CenteredAdam(Rule):
         """What `center` has said for the next step, by weight. Copies and pickles leave it behind."""
         return vars(self).setdefault("_pending_centers", {})
 
+    @property
+    def _layers(self) -> dict[Tensor, tuple[Tensor, str]]:
+        """Likewise by bias: its weight, and the side of that on which it lies."""
+        return vars(self).setdefault("_pending_layers", {})
+
     def center(
         self,
         weight: Tensor,
@@ -98,6 +103,16 @@ class CenteredAdam(Rule):
             )
         inputs = None if input_bias is None or output_offset is None else _Center(input_bias, output_offset)
         self._centers[weight] = (_Center(bias, input_offset), inputs)
+        self._layers[bias] = (weight, "output")
+        if input_bias is not None:
+            self._layers[input_bias] = (weight, "input")
+
+    def _penalised(self, weight: Tensor) -> Tensor:
+        """Return the part of `weight` that decays."""
+        return weight
+
+    def _precondition_(self, direction: Tensor, weight: Tensor, side: str) -> None:
+        """Let a subclass change the normalised step, whose last dimension is the "input" or "output" of `weight`."""
 
     def _count_step(self, parameter: Tensor, group: Group) -> Scalar:
         """Count a step of `parameter`, and return the weight of its new squared gradient in the mean."""
@@ -113,6 +128,7 @@ class CenteredAdam(Rule):
         lr = self._learning_rate(group)
         for parameter in group["params"]:
             outputs, inputs = self._centers.pop(parameter, (None, None))
+            layer = self._layers.pop(parameter, None)
             if parameter.grad is None:
                 continue
             square_weight = self._count_step(parameter, group)
@@ -121,7 +137,7 @@ class CenteredAdam(Rule):
                 continue
             gradient = dense_gradient(parameter).to(wide_dtype(parameter), copy=True)
             if group["weight_decay"] and parameter.ndim > 1:
-                gradient.add_(parameter, alpha=group["weight_decay"])
+                gradient.add_(self._penalised(parameter), alpha=group["weight_decay"])
             sides = [(outputs, gradient), (inputs, gradient.T if inputs else gradient)]
             centered = [(side, view) for side, view in sides if side is not None and side.bias.grad is not None]
             for side, view in centered:
@@ -133,6 +149,11 @@ class CenteredAdam(Rule):
             square = as_real(state["square"]).lerp_(real_gradient.square().add_(group["eps"] ** 2), square_weight)
             # From here on, `gradient` and its views hold the change over −lr.
             real_gradient.div_(square.sqrt())
+            if layer is not None:
+                self._precondition_(gradient, *layer)
+            elif parameter.ndim == 2:
+                self._precondition_(gradient, parameter, "input")
+                self._precondition_(gradient.T, parameter, "output")
             add_scaled_(parameter, gradient, -lr)
             for side, view in centered:
                 add_scaled_(side.bias, torch.mv(view, side.offset.to(view), out=view.new_empty(len(view))), lr)

@@ -1,7 +1,7 @@
 """The loop of a sigmoid belief net: Gibbs sweeps for each layer in turn, and then for all together."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,9 +23,8 @@ _MOST_LENGTHENING = 4
 _MOST_ROW_SWEEPS = 60 * 60_000  # Those of the default on 60,000 rows. Past them, the user decides whether to go on.
 
 
-@dataclass(frozen=True)
 class GibbsConstants:
-    """The numbers that no argument sets. A checkpoint records them, and a resumed run goes on with its own.
+    """The numbers that no argument sets.
 
     Attributes:
         layer_rows: The most rows for the stages of single layers, which only find a start.
@@ -42,7 +41,6 @@ class GibbsConstants:
 
 @dataclass(frozen=True)
 class GibbsSettings(GibbsConstants):
-    _: KW_ONLY
     rows: int
     epochs: int
     joint_epochs: int
@@ -78,7 +76,6 @@ class GibbsSettings(GibbsConstants):
 
 class Gibbs(Run):
     settings_type = GibbsSettings
-    constants_type = GibbsConstants
     unsupported = (
         *("batch_size", "gibbs_steps", "chains", "lr", "joint_lr", "weight_decay", "eta", "optimizer"),
         *("mask", "validation", "validation_mask"),

@@ -58,7 +58,7 @@ class NumbaBackend(Backend):
 
     def read_if_sound(self, batch: Any, width: int, units: Units) -> Words | None:
         is_plain = type(batch) is Tensor and batch.is_cpu and batch.layout == torch.strided and not batch.is_nested
-        if not (is_plain and _is_binary(units) and batch.dtype == self.dtype and batch.shape[1:] == (width,)):
+        if not (is_plain and type(units) is type(BINARY) and (batch.dtype, batch.shape[1:]) == (self.dtype, (width,))):
             return None
         states, faults = self._draw(as_array(batch), np.arange(len(batch)))
         return states if len(states) and not np.count_nonzero(faults) else None
@@ -93,7 +93,7 @@ class NumbaBackend(Backend):
 
     def read(self, table: Tensor, rows: Tensor, units: Units) -> Words:
         if _is_binary(units):
-            return self.draw(table, rows)
+            return self.draw(table, rows)  # A spin of −1, read as a probability, is never on.
         columns = self._columns(units, table.shape[1])
         if len(columns.off_fields) != table.shape[1]:
             raise ValueError(f"the table has {table.shape[1]} columns, but the units have {len(columns.off_fields)}")
@@ -132,4 +132,4 @@ class NumbaBackend(Backend):
 
 
 def _is_binary(units: Units) -> bool:
-    return type(units) is type(BINARY)
+    return isinstance(units, type(BINARY))

@@ -15,23 +15,23 @@ from ..interface import (
     MachineLearner,
     Negatives,
     Offsets,
+    RuleState,
     Step,
-    check_in_place,
     check_weights,
 )
-from . import categorical, descent, gradients
+from . import categorical, gradients
 from .categorical_layers import CategoricalLayer
-from .gradients import STRIP_TILES, Batch
+from .descent import CompiledRule, Sums
+from .gradients import Batch
 from .layers import NumbaLayer, NumbaMachine
 from .layout import check_states, tile_count, zero_panels, zeros
-from .packed import PackedWeights, as_array
+from .packed import PackedWeights
 from .rounded import LARGEST
 from .sampling import NO_PROBABILITIES
 from .sparse import Floats, Words
 
 _MOST_EXACT_ROWS = 128  # The errors of so many rows fit the first cache as they are.
 _NO_TARGETS = np.empty((0, 0), np.uint32)
-_NO_PRODUCTS = np.empty((0, 0), np.float32)
 
 
 class _Learner(Learner):
@@ -42,12 +42,11 @@ class _Learner(Learner):
         self.output_tiles, self.input_tiles = map(tile_count, packed.shape)
         self.data_rows = 1
         self.batch = self._empty_batch(1, 0)
-        self.bound: tuple[Weights, Offsets] | None = None
+        self.rule: CompiledRule | None = None
 
     def refresh(self, weights: Weights | None = None) -> None:
         if weights is not None:
             self.packed.weights = check_weights(weights)
-            self.bound = None
         self.packed.refresh()
 
     def _empty_batch(self, data_rows: int, chains: int) -> Batch:
@@ -76,64 +75,35 @@ class _Learner(Learner):
         np.concatenate(inputs, out=self.batch.inputs, casting="no")
 
     def _compare(self, targets: Words, negatives: Floats, is_predicted: bool = False) -> Batch:
-        self.rng.take(1)  # Runs of format 1 spent a tick here, and so resume with the random numbers that they had.
         gradients.compare(self.packed.up, targets, negatives, self.data_rows, is_predicted, self.batch)
         return self.batch
 
-    def _averaged_gradient(self, batch: Batch, weight_decay: float) -> Tensor:
-        """Return the gradient of the weights. It and the vectors of `batch` are averaged over the processes."""
-        gradient = torch.empty(self.packed.shape, dtype=torch.float32, device="cpu")
-        gradients.weight_gradient(batch, self.packed.read_weight(), float(weight_decay), gradient.numpy())
+    def _average_gradient(self, batch: Batch, weight_decay: float, gradient: Floats) -> None:
+        """Write the gradient of the weights. It and the vectors of `batch` are averaged over the processes."""
+        gradients.weight_gradient(batch, self.packed.read_weight(), float(weight_decay), gradient)
         if self.processes.size > 1:
             vectors = (batch.input_means, batch.output_means, batch.input_gradient, batch.output_gradient)
-            self.processes.average(gradient, *map(torch.from_numpy, vectors))
-        return gradient
+            self.processes.average(*map(torch.from_numpy, (gradient, *vectors)))
 
     def gradient(self, contrast: Batch, weight_decay: float = 0.0) -> Gradient:
         def unpadded(vector: Floats, units: int) -> Tensor:
             return torch.from_numpy(vector[:units].copy())
 
         outputs, inputs = self.packed.shape
-        weight = self._averaged_gradient(contrast, weight_decay)
+        weight = torch.empty(self.packed.shape, dtype=torch.float32, device="cpu")
+        self._average_gradient(contrast, weight_decay, weight.numpy())
         input_bias = None if self.packed.weights.input_bias is None else unpadded(contrast.input_gradient, inputs)
         means = Offsets(unpadded(contrast.input_means, inputs), unpadded(contrast.output_means, outputs))
         return Gradient(Weights(weight, unpadded(contrast.output_gradient, outputs), input_bias), {}, means)
 
-    def descend(self, contrast: Batch, squares: Weights, offsets: Offsets, step: Step) -> None:
-        if self.bound is None or self.bound[0] is not squares or self.bound[1] is not offsets:
-            self._bind(squares, offsets)
-        matrix = self.matrix
-        if self.processes.size > 1:
-            matrix = matrix._replace(products=self._averaged_gradient(contrast, 0.0).numpy())
-        largest_weight = descent.descend(contrast, matrix, self.inputs, self.outputs, self.packed.rounded, step)
-        self.packed.suit_to(largest_weight)
-
-    def _bind(self, squares: Weights, offsets: Offsets) -> None:
-        """Check the tensors that `descend` changes, and keep them as arrays for as long as it is given the same."""
-
-        def side(
-            bias: Tensor | None, squares: Tensor | None, offset: Tensor, padded_bias: Floats, parts: int
-        ) -> descent.Side:
-            center = zeros(tile_count(len(offset)) * WIDTH)
-            return descent.Side(
-                bias=center[:0] if bias is None else as_array(bias),
-                squares=center[:0] if squares is None else as_array(squares),
-                offset=as_array(offset),
-                padded_bias=padded_bias,
-                center=center,
-                shifts=zeros(parts, len(center)),
-            )
-
-        weights = self.packed.weights
-        check_in_place(weights, squares, offsets, torch.device("cpu"))
-        strips_across = -(-self.input_tiles // STRIP_TILES)
-        peaks = zeros(strips_across * self.output_tiles, WIDTH)
-        self.matrix = descent.Matrix(self.packed.read_weight(), as_array(squares.weight), _NO_PRODUCTS, peaks)
-        self.inputs = side(
-            weights.input_bias, squares.input_bias, offsets.inputs, self.packed.input_bias, self.output_tiles
-        )
-        self.outputs = side(weights.bias, squares.bias, offsets.outputs, self.packed.bias, strips_across)
-        self.bound = (squares, offsets)
+    def descend(self, contrast: Batch, state: RuleState, step: Step) -> None:
+        if self.rule is None or self.rule.state is not state or self.rule.weights is not self.packed.weights:
+            self.rule = CompiledRule(self.packed.weights, state)
+            self.products = zeros(*self.packed.shape)
+        self._average_gradient(contrast, 0.0, self.products)
+        vectors = (contrast.input_gradient, contrast.output_gradient, contrast.input_means, contrast.output_means)
+        self.rule.step(Sums(self.products, *vectors), step)
+        self.packed.refresh()
 
 
 class NumbaLayerLearner(_Learner, LayerLearner):

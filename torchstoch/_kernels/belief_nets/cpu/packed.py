@@ -61,12 +61,12 @@ class PackedWeights:
         if self.weights.input_bias is not None:
             self.input_bias[:inputs] = as_array(self.weights.input_bias)
         if self.rounds:
-            self.suit_to(self._pack(self.rounded))
+            self._suit_to(self._pack(self.rounded))
         else:
             self._use_exact()
 
-    def suit_to(self, largest_weight: float) -> None:
-        """Choose the precision, after a kernel has written `rounded` and found this weight."""
+    def _suit_to(self, largest_weight: float) -> None:
+        """Choose the precision, after `rounded` has been written and this weight found."""
         quantum = quantum_for(largest_weight)
         is_stale = quantum != self.rounded.scale
         if not is_stale and self._used is self.rounded:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from ...._units.binary import BinaryUnits
 from ...._units.mixed import CategoricalUnits
+from ...._units.spin import SpinUnits
 
-KINDS = (BinaryUnits, CategoricalUnits)
+KINDS = (BinaryUnits, SpinUnits, CategoricalUnits)
 """The kinds of visible unit that this back end has kernels for."""
 
 LEAST_CAPABILITY = (8, 0)

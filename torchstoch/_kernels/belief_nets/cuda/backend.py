@@ -101,4 +101,4 @@ class TritonBackend(Backend):
 
 
 def _is_binary(units: Units) -> bool:
-    return type(units) is type(BINARY)
+    return isinstance(units, type(BINARY))

@@ -19,6 +19,7 @@ from ..interface import (
     MachineLearner,
     Negatives,
     Offsets,
+    RuleState,
     Step,
     check_in_place,
     check_weights,
@@ -29,7 +30,9 @@ from .layers import STATES, Columns, TritonLayer, check_states, make_layer, padd
 from .machines import TritonMachine
 
 _STRIP = {"ROWS": 2**12 if INTERPRETED else 128, "COLUMNS": 32}
-_PATCH = {"ROWS": 32, "COLUMNS": 64}
+# Damping sums along a whole row or column, so a program walks along one in tiles of these shapes.
+_WHOLE_ROWS = {"ROWS": 16, "COLUMNS": 64}
+_WHOLE_COLUMNS = {"ROWS": 64, "COLUMNS": 16}
 
 
 class _Phase(NamedTuple):
@@ -62,9 +65,8 @@ class _Learner(Learner):
             self.input_bias = None if self.input_bias is None else self.input_bias.clone()
         empty = self.bias.new_empty
         self.sums = _Sums(empty(self.shape), empty(inputs), empty(outputs), empty(inputs), self.bias.new_zeros(outputs))
-        down, across = grid(outputs, inputs, _PATCH)
-        self.input_shifts = empty(down, inputs)
-        self.output_shifts = empty(across, outputs)
+        self.input_shifts = empty(1, inputs)
+        self.output_shifts = empty(triton.cdiv(inputs, _WHOLE_COLUMNS["COLUMNS"]), outputs)
         self.refresh()
 
     def _ready(self, tensor: Tensor) -> Tensor:
@@ -101,37 +103,50 @@ class _Learner(Learner):
         means = Offsets(contrast.input_means.clone(), contrast.output_means.clone())
         return Gradient(Weights(weight, contrast.output_gradient.clone(), input_bias), {}, means)
 
-    def descend(self, contrast: _Sums, squares: Weights, offsets: Offsets, step: Step | Tensor) -> None:
-        check_in_place(self.weights, squares, offsets, self.rounded.device)
+    def descend(self, contrast: _Sums, state: RuleState, step: Step | Tensor) -> None:
+        check_in_place(self.weights, state, self.rounded.device)
         if isinstance(step, Step):
             step = send(torch.tensor(step, dtype=torch.float32, device="cpu"), self.launch.device)
+        squares, offsets = state[:2]
         for offset, means in zip(offsets, (contrast.input_means, contrast.output_means), strict=True):
             self.launch(learning.move_offset, _strips(offset), offset, means, step, len(offset), _STRIP["COLUMNS"])
+        outputs, inputs = self.shape
+        centers = {"input_offset": offsets.inputs, "output_offset": offsets.outputs}
+        common = {**centers, "weights": self.weights.weight, "step": step, "n_units": outputs, "n_inputs": inputs}
         self.launch(
-            learning.update_weights,
-            grid(self.shape[0], self.shape[1], _PATCH),
+            learning.find_direction,
+            (triton.cdiv(outputs, _WHOLE_ROWS["ROWS"]),),
             products=contrast.products,
             input_gradient=contrast.input_gradient,
             output_gradient=contrast.output_gradient,
-            input_offset=offsets.inputs,
-            output_offset=offsets.outputs,
-            weights=self.weights.weight,
+            anchor=state.anchor,
             squares=squares.weight,
+            axes=state.inputs.axes,
+            cuts=state.inputs.cuts,
+            **common,
+            **_WHOLE_ROWS,
+        )
+        self.launch(
+            learning.update_weights,
+            (len(self.output_shifts),),
+            directions=contrast.products,
+            axes=state.outputs.axes,
+            cuts=state.outputs.cuts,
+            input_scale=state.inputs.scale,
+            output_scale=state.outputs.scale,
             rounded=self.rounded,
             input_shifts=self.input_shifts,
             output_shifts=self.output_shifts,
-            step=step,
-            n_units=self.shape[0],
-            n_inputs=self.shape[1],
-            **_PATCH,
+            **common,
+            **_WHOLE_COLUMNS,
         )
-        for bias, bias_squares, gradient, shifts in [
-            (self.bias, squares.bias, contrast.output_gradient, self.output_shifts),
-            (self.input_bias, squares.input_bias, contrast.input_gradient, self.input_shifts),
+        for bias, bias_squares, gradient, damping, shifts in [
+            (self.bias, squares.bias, contrast.output_gradient, state.outputs, self.output_shifts),
+            (self.input_bias, squares.input_bias, contrast.input_gradient, state.inputs, self.input_shifts),
         ]:
             if bias is not None:
-                arguments = (bias, bias_squares, gradient, shifts, step, *shifts.shape)
-                self.launch(learning.update_bias, _strips(bias), *arguments, **_STRIP)
+                arguments = (bias, bias_squares, gradient, *damping, shifts, step, *shifts.shape)
+                self.launch(learning.update_bias, (1,), *arguments, **_WHOLE_ROWS)
 
 
 def _strips(vector: Tensor) -> tuple[int]:

@@ -10,9 +10,12 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ...._damping import RANK
 from .tiles import Block, Pointer, padded, read, read_padded, span, write, write_padded
 
 _LR, _SQUARE_WEIGHT, _OFFSET_WEIGHT, _WEIGHT_DECAY, _EPS = map(tl.constexpr, range(5))
+_RANK = tl.constexpr(RANK)
+_PADDED_RANK = tl.constexpr(16)  # The least that `tl.dot` takes.
 
 
 @triton.jit
@@ -98,22 +101,80 @@ def contrast(
 
 @triton.jit
 def _normalised(gradient: Block, square: Block, step: Pointer) -> Any:
-    """Return the change of a parameter, and its new mean square."""
+    """Return the gradient over the root of its new mean square, and that mean."""
     eps = tl.load(step + _EPS)
     weight = tl.load(step + _SQUARE_WEIGHT)
     square = square * (1 - weight) + weight * (gradient * gradient + eps * eps)
-    return -tl.load(step + _LR) * gradient / tl.sqrt(tl.maximum(square, 1e-30)), square
+    return gradient / tl.sqrt(tl.maximum(square, 1e-30)), square
+
+
+@triton.jit
+def _read_axes(axes: Pointer, units: Block, n_units: int) -> Block:
+    return read(axes, tl.arange(0, _PADDED_RANK), units, _RANK, n_units)
+
+
+@triton.jit
+def _read_cuts(cuts: Pointer) -> Block:
+    ranks = tl.arange(0, _PADDED_RANK)
+    return tl.load(cuts + ranks, ranks < _RANK, 0.0)
 
 
 @triton.jit(do_not_specialize=["step", "n_units"])
-def update_weights(
+def find_direction(
     products: Pointer,
     input_gradient: Pointer,
     output_gradient: Pointer,
     input_offset: Pointer,
     output_offset: Pointer,
     weights: Pointer,
+    anchor: Pointer,
     squares: Pointer,
+    axes: Pointer,
+    cuts: Pointer,
+    step: Pointer,
+    n_units: int,
+    n_inputs: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Center and normalise some whole rows of `products` in place, and cut them along the inputs' axes."""
+    units = span(0, ROWS)
+    is_unit = units < n_units
+    output_center = tl.load(output_offset + units, is_unit, 0.0)
+    output_slope = tl.load(output_gradient + units, is_unit, 0.0)
+    along = tl.zeros((ROWS, _PADDED_RANK), tl.float32)
+    for start in range(0, n_inputs, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        is_input = columns < n_inputs
+        penalised = read(weights, units, columns, n_units, n_inputs) - read(anchor, units, columns, n_units, n_inputs)
+        gradient = (
+            read(products, units, columns, n_units, n_inputs)
+            - output_center[:, None] * tl.load(input_gradient + columns, is_input, 0.0)[None, :]
+            - output_slope[:, None] * tl.load(input_offset + columns, is_input, 0.0)[None, :]
+            + tl.load(step + _WEIGHT_DECAY) * penalised
+        )
+        direction, square = _normalised(gradient, read(squares, units, columns, n_units, n_inputs), step)
+        write(squares, units, columns, n_units, n_inputs, square)
+        write(products, units, columns, n_units, n_inputs, direction)
+        along = tl.dot(direction, tl.trans(_read_axes(axes, columns, n_inputs)), along, input_precision="ieee")
+    along *= _read_cuts(cuts)[None, :]
+    tl.debug_barrier()  # Another thread may read what this one wrote.
+    for start in range(0, n_inputs, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        cut = tl.dot(along, _read_axes(axes, columns, n_inputs), input_precision="ieee")
+        write(products, units, columns, n_units, n_inputs, read(products, units, columns, n_units, n_inputs) - cut)
+
+
+@triton.jit(do_not_specialize=["step", "n_units"])
+def update_weights(
+    directions: Pointer,
+    input_offset: Pointer,
+    output_offset: Pointer,
+    axes: Pointer,
+    cuts: Pointer,
+    input_scale: Pointer,
+    output_scale: Pointer,
+    weights: Pointer,
     rounded: Pointer,
     input_shifts: Pointer,
     output_shifts: Pointer,
@@ -123,26 +184,38 @@ def update_weights(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Center the gradient and step. The shifts receive the change times each layer's offsets, a row for each tile."""
-    units = span(0, ROWS)
-    columns = span(1, COLUMNS)
-    is_unit = units < n_units
+    """Cut some whole columns of `directions` along the outputs' axes, and step.
+
+    The shifts receive the change times each layer's offsets: those of the outputs in a row for each program.
+    """
+    columns = span(0, COLUMNS)
     is_input = columns < n_inputs
+    along = tl.zeros((_PADDED_RANK, COLUMNS), tl.float32)
+    for start in range(0, n_units, ROWS):
+        units = start + tl.arange(0, ROWS)
+        direction = read(directions, units, columns, n_units, n_inputs)
+        along = tl.dot(_read_axes(axes, units, n_units), direction, along, input_precision="ieee")
+    along *= _read_cuts(cuts)[:, None]
+    rate = -tl.load(step + _LR) * tl.load(input_scale) * tl.load(output_scale)
     input_center = tl.load(input_offset + columns, is_input, 0.0)
-    output_center = tl.load(output_offset + units, is_unit, 0.0)
-    weight = read(weights, units, columns, n_units, n_inputs)
-    gradient = (
-        read(products, units, columns, n_units, n_inputs)
-        - output_center[:, None] * tl.load(input_gradient + columns, is_input, 0.0)[None, :]
-        - tl.load(output_gradient + units, is_unit, 0.0)[:, None] * input_center[None, :]
-        + tl.load(step + _WEIGHT_DECAY) * weight
-    )
-    change, square = _normalised(gradient, read(squares, units, columns, n_units, n_inputs), step)
-    write(squares, units, columns, n_units, n_inputs, square)
-    write(weights, units, columns, n_units, n_inputs, weight + change)
-    write_padded(rounded, units, columns, n_units, n_inputs, weight + change)
-    tl.store(input_shifts + tl.program_id(0) * n_inputs + columns, tl.sum(change * output_center[:, None], 0), is_input)
-    tl.store(output_shifts + tl.program_id(1) * n_units + units, tl.sum(change * input_center[None, :], 1), is_unit)
+    input_shift = tl.zeros((COLUMNS,), tl.float32)
+    for start in range(0, n_units, ROWS):
+        units = start + tl.arange(0, ROWS)
+        is_unit = units < n_units
+        cut = tl.dot(tl.trans(_read_axes(axes, units, n_units)), along, input_precision="ieee")
+        change = rate * (read(directions, units, columns, n_units, n_inputs) - cut)
+        weight = read(weights, units, columns, n_units, n_inputs) + change
+        write(weights, units, columns, n_units, n_inputs, weight)
+        write_padded(rounded, units, columns, n_units, n_inputs, weight)
+        input_shift += tl.sum(change * tl.load(output_offset + units, is_unit, 0.0)[:, None], 0)
+        tl.store(output_shifts + tl.program_id(0) * n_units + units, tl.sum(change * input_center[None, :], 1), is_unit)
+    tl.store(input_shifts + columns, input_shift, is_input)
+
+
+@triton.jit
+def _bias_direction(gradient: Pointer, squares: Pointer, units: Block, n_units: int, step: Pointer) -> Any:
+    inside = units < n_units
+    return _normalised(tl.load(gradient + units, inside, 0.0), tl.load(squares + units, inside, 1.0), step)
 
 
 @triton.jit(do_not_specialize=["step", "n_shifts", "n_units"])
@@ -150,6 +223,9 @@ def update_bias(
     bias: Pointer,
     squares: Pointer,
     gradient: Pointer,
+    axes: Pointer,
+    cuts: Pointer,
+    scale: Pointer,
     shifts: Pointer,
     step: Pointer,
     n_shifts: int,
@@ -157,10 +233,21 @@ def update_bias(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Step along `gradient`, and take up the `shifts` from `update_weights`."""
-    units = span(0, COLUMNS)
-    inside = units < n_units
-    change, square = _normalised(tl.load(gradient + units, inside, 0.0), tl.load(squares + units, inside, 1.0), step)
-    shift = _column_means(shifts, units, n_shifts, n_units, ROWS) * n_shifts
-    tl.store(squares + units, square, inside)
-    tl.store(bias + units, tl.load(bias + units, inside, 0.0) + change - shift, inside)
+    """Step along the damped `gradient`, and take up the `shifts` from `update_weights`. It is one program."""
+    along = tl.zeros((_PADDED_RANK,), tl.float32)
+    for start in range(0, n_units, COLUMNS):
+        units = start + tl.arange(0, COLUMNS)
+        direction, _ = _bias_direction(gradient, squares, units, n_units, step)
+        along += tl.sum(_read_axes(axes, units, n_units) * direction[None, :], 1)
+    along *= _read_cuts(cuts)
+    rate = -tl.load(step + _LR) * tl.load(scale)
+    for start in range(0, n_units, COLUMNS):
+        units = start + tl.arange(0, COLUMNS)
+        inside = units < n_units
+        direction, square = _bias_direction(gradient, squares, units, n_units, step)
+        direction -= tl.sum(_read_axes(axes, units, n_units) * along[:, None], 0)
+        shift = _column_means(shifts, units, n_shifts, n_units, ROWS) * n_shifts
+        new = tl.load(bias + units, inside, 0.0) + rate * direction - shift
+        tl.debug_barrier()  # Several threads may hold one unit, and all must have read it.
+        tl.store(squares + units, square, inside)
+        tl.store(bias + units, new, inside)

@@ -1,4 +1,4 @@
-"""The step of `optim.CenteredAdam` with its settings in device memory, so that a replay sees new ones."""
+"""The step of `optim.DampedAdam` with its settings in device memory, so that a replay sees new ones."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...._transfers import send
 from ...._units import Weights
-from ..interface import Gradient, Offsets, Step, UnitParameter
+from ..interface import Gradient, RuleState, Step, UnitParameter
 from ..plain.learners import PlainLayerLearner, PlainMachineLearner
 
 
@@ -32,37 +32,35 @@ class DeviceStep(NamedTuple):
         return gradient.div_(square.sqrt()).mul_(self.lr)
 
 
-def _descend_weight(weights: Weights, slopes: Weights, squares: Weights, offsets: Offsets, step: DeviceStep) -> Tensor:
-    """Step the weight along its centered gradient, and return how far it fell."""
-    centered = slopes.weight.addcmul_(weights.weight, step.weight_decay).addr_(slopes.bias, offsets.inputs, alpha=-1)
-    if slopes.input_bias is not None:
-        centered.addr_(offsets.outputs, slopes.input_bias, alpha=-1)
-    fall = step.fall(centered, squares.weight)
-    weights.weight.sub_(fall)
-    return fall
-
-
 class _Descent:
     weights: Weights
-    descend_weight = staticmethod(_descend_weight)
 
-    def _descend(self, gradient: Gradient, squares: Weights, offsets: Offsets, step: DeviceStep) -> None:
-        for offset, mean in zip(offsets, gradient.means, strict=True):
-            offset.lerp_(mean, step.offset_weight)
-        weights = self.weights
+    def _descend(self, gradient: Gradient, state: RuleState, step: Step | Tensor) -> None:
+        numbers = DeviceStep.of(step, self.weights.weight)
+        weight, bias, input_bias = self.weights
         slopes = gradient.weights
-        fall = self.descend_weight(weights, slopes, squares, offsets, step)
-        weights.bias.sub_(step.fall(slopes.bias, squares.bias)).addmv_(fall, offsets.inputs)
-        if weights.input_bias is not None:
+        offsets = state.offsets
+        for offset, mean in zip(offsets, gradient.means, strict=True):
+            offset.lerp_(mean, numbers.offset_weight)
+        centered = slopes.weight.addcmul_(weight - state.anchor, numbers.weight_decay)
+        centered.addr_(slopes.bias, offsets.inputs, alpha=-1)
+        if slopes.input_bias is not None:
+            centered.addr_(offsets.outputs, slopes.input_bias, alpha=-1)
+        fall = state.inputs.apply_(numbers.fall(centered, state.squares.weight))
+        state.outputs.apply_(fall.T)
+        weight.sub_(fall)
+        bias.sub_(state.outputs.apply_(numbers.fall(slopes.bias, state.squares.bias))).addmv_(fall, offsets.inputs)
+        if input_bias is not None:
             assert slopes.input_bias is not None
-            assert squares.input_bias is not None
-            weights.input_bias.sub_(step.fall(slopes.input_bias, squares.input_bias)).addmv_(fall.T, offsets.outputs)
+            assert state.squares.input_bias is not None
+            input_bias.sub_(state.inputs.apply_(numbers.fall(slopes.input_bias, state.squares.input_bias)))
+            input_bias.addmv_(fall.T, offsets.outputs)
 
 
 class GraphLayerLearner(_Descent, PlainLayerLearner):
     @torch.no_grad()
-    def descend(self, contrast: Any, squares: Weights, offsets: Offsets, step: Step | Tensor) -> None:
-        self._descend(self.gradient(contrast), squares, offsets, DeviceStep.of(step, self.weights.weight))
+    def descend(self, contrast: Any, state: RuleState, step: Step | Tensor) -> None:
+        self._descend(self.gradient(contrast), state, step)
 
 
 class GraphMachineLearner(_Descent, PlainMachineLearner):
@@ -72,11 +70,10 @@ class GraphMachineLearner(_Descent, PlainMachineLearner):
         self._unit_parameters = tuple(parameters.items())
 
     @torch.no_grad()
-    def descend(self, contrast: Any, squares: Weights, offsets: Offsets, step: Step | Tensor) -> None:
-        numbers = DeviceStep.of(step, self.weights.weight)
+    def descend(self, contrast: Any, state: RuleState, step: Step | Tensor) -> None:
         gradient = self.gradient(contrast)
-        self._descend(gradient, squares, offsets, numbers)
+        self._descend(gradient, state, step)
         for name, (value, square, lower_limit) in self._unit_parameters:
-            value.sub_(numbers.fall(gradient.units[name], square))
+            value.sub_(DeviceStep.of(step, value).fall(gradient.units[name], square))
             if lower_limit is not None:
                 value.clamp_(min=lower_limit)

@@ -1,36 +1,39 @@
 """The plain back end with compiled training. Both draw the same random numbers."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...._units import Units, Weights
 from ...._units.gaussian import GaussianUnits, draw_flips
-from ..graphs.learners import DeviceStep, GraphLayerLearner, GraphMachineLearner
-from ..interface import LayerLearner, MachineLearner, Offsets, Step, check_in_place, check_weights
+from ..cpu.descent import CompiledRule, Sums
+from ..cpu.packed import as_array
+from ..graphs.learners import GraphLayerLearner, GraphMachineLearner
+from ..interface import Gradient, LayerLearner, MachineLearner, RuleState, check_weights
 from ..plain.backend import PlainBackend
 from ..plain.layers import PlainLayer, PlainMachine
 from . import kernels
 
 
-def _descend_weight(weights: Weights, slopes: Weights, squares: Weights, offsets: Offsets, step: DeviceStep) -> Tensor:
-    check_in_place(weights, squares, offsets, torch.device("cpu"))
-    input_slope = torch.zeros_like(offsets.inputs) if slopes.input_bias is None else slopes.input_bias
-    left = torch.stack([slopes.bias, offsets.outputs])
-    right = torch.stack([offsets.inputs, input_slope])
-    tensors = (weights.weight.detach(), squares.weight, slopes.weight, left, right)
-    kernels.descend(*(each.numpy() for each in tensors), Step(*map(float, step)))
-    return slopes.weight
+class _CompiledDescent:
+    weights: Weights
+    rule: CompiledRule | None = None
+
+    def _descend(self, gradient: Gradient, state: RuleState, step: Any) -> None:
+        if self.rule is None or self.rule.state is not state or self.rule.weights is not self.weights:
+            self.rule = CompiledRule(self.weights, state)
+        weight, bias, input_bias = gradient.weights
+        input_bias = torch.zeros_like(gradient.means.inputs) if input_bias is None else input_bias
+        self.rule.step(Sums(*map(as_array, (weight, input_bias, bias, *gradient.means))), step)
 
 
-class _LayerLearner(GraphLayerLearner):
-    descend_weight = staticmethod(_descend_weight)
+class _LayerLearner(_CompiledDescent, GraphLayerLearner):
+    pass
 
 
-class _MachineLearner(GraphMachineLearner):
-    descend_weight = staticmethod(_descend_weight)
-
+class _MachineLearner(_CompiledDescent, GraphMachineLearner):
     def _stirred_fields(self, hidden: Tensor) -> Tensor:
         machine = self.machine
         fields = machine.down.fields(hidden)

@@ -1,36 +1,12 @@
-"""Kernels for a weight in its own layout, of shape (outputs, inputs)."""
+"""The collapsed Gibbs move of an RBM with Gaussian units."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...simd.lanes import WIDTH, full, inverse_sqrt, load_up_to, store_up_to, total
+from ...simd.lanes import WIDTH, full, load_up_to, store_up_to, total
 from ...simd.team import Team, share, teamed
-from ..interface import Step
 
 Floats = NDArray[np.float32]
-_LEAST_SQUARE = 1e-30  # `inverse_sqrt` takes no subnormal numbers.
-
-
-@teamed
-def descend(
-    team: Team, weight: Floats, squares: Floats, gradient: Floats, left: Floats, right: Floats, step: Step
-) -> None:
-    """Step along `gradient` − leftᵀ right, a correction of rank two, and overwrite `gradient` with the fall."""
-    least_square = max(step.eps * step.eps, _LEAST_SQUARE)
-    for output in share(team, len(weight)):
-        for at in range(0, weight.shape[1], WIDTH):
-            index = (output, at)
-            count = weight.shape[1] - at
-            old = load_up_to(weight, index, count)
-            slope = load_up_to(gradient, index, count) + step.weight_decay * old
-            for term in range(2):
-                slope -= left[term, output] * load_up_to(right, (term, at), count)
-            square = load_up_to(squares, index, count)
-            square += step.square_weight * (slope * slope + least_square - square)
-            fall = step.lr * slope * inverse_sqrt(square)
-            store_up_to(squares, index, count, square)
-            store_up_to(gradient, index, count, fall)
-            store_up_to(weight, index, count, old - fall)
 
 
 @teamed

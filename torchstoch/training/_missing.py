@@ -1,4 +1,4 @@
-"""Rows with gaps: filling them in for a step, and scoring a model on the values that they have."""
+"""Rows with missing cells: filling those in for a step, and scoring a model on the values that they have."""
 
 import math
 from typing import NamedTuple
@@ -12,9 +12,11 @@ from .._modes.pool import SWEEPS_BETWEEN_CHOICES, Pool
 from .._seeds import derive_generator
 from ..nn import RBM
 from ..nn._belief_net import BeliefNet
-from ._settings import Constants
 
-_FRESH_FACTOR = 2  # A chain that starts anew needs so many times the sweeps of one that persists.
+FILLING_SWEEPS = 4
+"""The sweeps that fill a batch's missing cells. With the known units clamped, a few are enough."""
+
+_FRESH_SWEEPS = 2 * FILLING_SWEEPS  # For a chain that starts anew.
 _LOOKS = 32
 FOLDS = 5
 _MOST_KNOWN_FOR_A_POOL = 0.5  # As a fraction. With more, the known values choose a chain's mode by themselves.
@@ -32,7 +34,7 @@ def pool_of(model: BeliefNet, backend: Backend, hidden: States) -> Pool:
 
 
 class Filler(NamedTuple):
-    """The two directions between the visible layer and the first hidden one, and a pool if gaps are many."""
+    """The two directions between the visible layer and the first hidden one, and a pool if many cells are missing."""
 
     backend: Backend
     up: Layer
@@ -48,44 +50,16 @@ class Filler(NamedTuple):
             hidden = self.up.sample(data)
         return data, hidden
 
-    def afresh(self, rows: Rows, picks: Tensor, sweeps: int) -> States:
+    def afresh(self, rows: Rows, picks: Tensor) -> States:
         """Return some rows, filled by chains that start at the columns' means."""
         data = rows.draw(self.backend, picks)
         known = self.backend.draw(rows.known_units(picks))
-        return self.sweep(data, known, self.up.sample(data), _FRESH_FACTOR * sweeps)[0]
-
-
-class GapChains:
-    """A persistent clamped chain for each training row, kept as its first hidden layer.
-
-    Chains that began anew at each visit would lean toward their start. That error in the gradient is always the same,
-    so it would pile up with the length of training. With these, training is stochastic EM.
-    """
-
-    def __init__(self, rows: Rows, hidden: States) -> None:
-        self.rows = rows
-        self.hidden = hidden
-
-    @classmethod
-    def start(cls, rows: Rows, filler: Filler) -> "GapChains":
-        backend = filler.backend
-        return cls(rows, backend.join([filler.up.sample(rows.draw(backend, picks)) for picks in rows.pieces()]))
-
-    def fill(self, filler: Filler, picks: Tensor, sweeps: int, advances: bool) -> States:
-        """Return some rows, filled in. Unless it `advances` them, their chains stay where they were."""
-        backend = filler.backend
-        known = backend.draw(self.rows.known_units(picks))
-        data = self.rows.draw_known(backend, picks)
-        sweeps = sweeps if filler.pool is None else 1  # A choice from the pool goes further than many sweeps.
-        data, hidden = filler.sweep(data, known, backend.take(self.hidden, picks), sweeps)
-        if advances:
-            backend.put(self.hidden, picks, hidden)
-        return data
+        return self.sweep(data, known, self.up.sample(data), _FRESH_SWEEPS)[0]
 
 
 @torch.no_grad()
 def known_pseudo_likelihood(
-    model: BeliefNet, filler: Filler, rows: Rows, picks: Tensor, sweeps: int, seed: int, folds: int = FOLDS
+    model: BeliefNet, filler: Filler, rows: Rows, picks: Tensor, seed: int, folds: int = FOLDS
 ) -> float:
     """Estimate Σ log P(value | most of the row's other known values), over the known values, in nats a row.
 
@@ -97,7 +71,7 @@ def known_pseudo_likelihood(
     dealt = torch.randint(FOLDS, known.shape, generator=derive_generator(seed, "folds"), device="cpu")
     total = 0.0
     for fold in range(folds):
-        total += _log_probability(model, filler, rows, picks, known & (dealt == fold), known & (dealt != fold), sweeps)
+        total += _log_probability(model, filler, rows, picks, known & (dealt == fold), known & (dealt != fold))
     return total * int(known.sum()) / max(int((known & (dealt < folds)).sum()), 1) / len(picks)
 
 
@@ -107,13 +81,12 @@ def score_known_values(rbm: RBM, rows: Rows, backend: Backend) -> float:
     machine = stack.top_machine(backend)
     draws, _ = stack.first_hidden_draws(backend, _SCORING_DRAWS, _SCORING_STEPS, progress=False)
     filler = Filler(backend, machine.up, machine.down, pool_of(rbm, backend, draws))
-    sweeps = Constants.filling_sweeps
-    totals = (len(picks) * known_pseudo_likelihood(rbm, filler, rows, picks, sweeps, 0) for picks in rows.pieces())
+    totals = (len(picks) * known_pseudo_likelihood(rbm, filler, rows, picks, 0) for picks in rows.pieces())
     return sum(totals) / len(rows)
 
 
 def _log_probability(
-    model: BeliefNet, filler: Filler, rows: Rows, picks: Tensor, scored: Tensor, given: Tensor, sweeps: int
+    model: BeliefNet, filler: Filler, rows: Rows, picks: Tensor, scored: Tensor, given: Tensor
 ) -> float:
     """Return the sum over the `scored` cells of log P(cell | the `given` cells of its row)."""
     backend = filler.backend
@@ -123,7 +96,7 @@ def _log_probability(
     truth = backend.to_tensor(rows.draw_known(backend, picks), rows.width)
     data = backend.states_of(truth.where(given, backend.cast(rows.gap_activities)), units)
     clamped = backend.draw(given)
-    _, hidden = filler.sweep(data, clamped, filler.up.sample(data), _FRESH_FACTOR * sweeps)
+    _, hidden = filler.sweep(data, clamped, filler.up.sample(data), _FRESH_SWEEPS)
     true_units = units.of_likeliest(torch.arange(truth.numel(), device=backend.device).view_as(truth), truth)[scored]
     looks = []
     for _ in range(_LOOKS):

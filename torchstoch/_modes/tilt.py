@@ -5,7 +5,6 @@ harmless to each of them, moves it by whole nats. It can be put right at almost 
 biases along the few directions that tell the modes apart.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -34,14 +33,12 @@ class Tilt(NamedTuple):
         hidden_bias: Likewise.
         log_weights: Those of the draws under the tilted model, up to a constant.
         gain: The rise in the data's mean log-likelihood, as each half of the draws sees it for the other half's tilt.
-        log_likelihood: That mean before the tilt, up to a constant that does not depend on the biases.
     """
 
     visible_bias: Tensor
     hidden_bias: Tensor
     log_weights: Tensor
     gain: float
-    log_likelihood: float
 
 
 @torch.autocast("cpu", enabled=False)
@@ -65,12 +62,16 @@ def find_tilt(weights: Weights, units: Units, data: Tensor, labels: Tensor, draw
     halves = [(positions[half::2], log_weights[half::2]) for half in (0, 1)]
     gain = sum(float(_gain(*one, _maximise(*other))) for one, other in (halves, halves[::-1])) / 2
     visible_bias, hidden_bias = (directions @ coefficients).split([width, hidden_units])
-    log_z = float(log_weights.logsumexp(0)) - math.log(len(draws))
-    log_likelihood = float(_log_weights(weights, units.statistic(data)).mean()) - log_z
     assert weights.input_bias is not None
     tilted = Weights(weights.weight, weights.bias + hidden_bias.to(data), weights.input_bias + visible_bias.to(data))
     after, before = (_log_weights(each, units.statistic(draws)) for each in (tilted, weights))
-    return Tilt(visible_bias, hidden_bias, log_weights + after - before, gain, log_likelihood)
+    return Tilt(visible_bias, hidden_bias, log_weights + after - before, gain)
+
+
+@torch.autocast("cpu", enabled=False)
+def mean_log_weight(weights: Weights, units: Units, data: Tensor) -> float:
+    """Return the mean of −F over these activities, without the terms that do not depend on the biases."""
+    return float(_log_weights(weights, units.statistic(data)).mean())
 
 
 def _log_weights(weights: Weights, statistics: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 from clustered import Clusters, exact_draws
 from torch.nn.functional import logsigmoid
 
-from torchstoch._modes.calibration import find_tilt
+from torchstoch._modes.tilt import find_tilt
 from torchstoch._units import BINARY, Weights
 from torchstoch.nn import RBM
 from torchstoch.training import fit
@@ -51,7 +51,7 @@ def test_draws_that_miss_a_cluster_do_not_wreck_the_modes(trained):
 
 def test_the_draws_get_their_weights_under_the_tilted_model(trained):
     rbm, data, labels = trained
-    rbm.hidden_bias[0] += 3
+    rbm.hidden_bias[0] += 4
     draws = exact_draws(rbm, 500)
     before = rbm.free_energy(draws)
     log_weights = tilt(rbm, data, labels, draws)
