@@ -4,6 +4,7 @@ Scoring or saving it changes neither training nor a frozen weight; what is score
 """
 
 import copy
+import gc
 import io
 from contextlib import nullcontext
 from functools import partial
@@ -11,7 +12,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from layers import awkward_model
+from layers import Merging, Model, awkward_model
 from optimizers import assert_identical, batch, loss_of
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
@@ -27,6 +28,11 @@ def adam(parameters):
 def muon_and_adamw(parameters):
     matrices, rest = ([each for each in parameters if (each.ndim == 2) == wanted] for wanted in (True, False))
     return [torch.optim.Muon(matrices, 0.05), torch.optim.AdamW(rest, 0.05)]
+
+
+def adagrad_and_adam(parameters):
+    """Only the first has a state before its first step."""
+    return [torch.optim.Adagrad(parameters[:2], 0.1), adam(parameters[2:])]
 
 
 WRAPPERS = {
@@ -56,6 +62,7 @@ CASES = {
     for name, wrapper in WRAPPERS.items()
     for setting in SETTINGS
 }
+CASES["Exponential-Adagrad and Adam"] = partial(wrapped, WRAPPERS["Exponential"], adagrad_and_adam, {})
 CASES |= {"AutoSGD": AutoSGD, "AutoSGD-capturable": partial(AutoSGD, capturable=True)}
 SHARED_CODE = ("Polyak", "Weighted")  # They differ from the exponential average in one formula.
 DISTINCT = [name for name in CASES if not name.startswith(SHARED_CODE)]
@@ -136,6 +143,67 @@ def test_what_is_scored_is_what_is_saved(name, dtype):
     # A copy has been merged and unmerged, which rounds.
     torch.testing.assert_close([score(each) for each in copies], [scored] * 3)
     assert score(model) != scored
+
+
+@cases(HALF)
+def test_a_frozen_weight_stays_even_if_the_optimizer_was_given_it(name, dtype):
+    model = awkward_model(0, dtype)
+    optimizer = CASES[name](model.parameters())
+    frozen = model[0].base.weight.clone()
+
+    def look():
+        with optimizer.averaged(model):
+            score(model)
+
+    train(model, optimizer, range(8), look)
+    assert_identical(model.train()[0].base.weight, frozen)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_another_optimizers_weights_are_not_taken_for_frozen_ones(order):
+    model = Model(torch.nn.Linear(4, 6), torch.nn.Linear(6, 2)).bfloat16()
+    optimizers = [PolyakAveraging(torch.optim.SGD(layer.parameters(), 0.01)) for layer in model]
+    for optimizer in optimizers:
+        train(model, optimizer, range(4))
+    before = copy.deepcopy(model.state_dict())
+    for optimizer in optimizers:
+        optimizer.eval(model)
+    for optimizer in optimizers[::order]:
+        optimizer.train(model)
+    assert_identical(model.state_dict(), before)
+
+
+def scored_without_the_model(model, optimizer):
+    """Return the score of the average, with the calls in the order in which Transformers' Trainer makes them."""
+    model.eval()
+    optimizer.eval()
+    scored = score(model)
+    model.train()
+    optimizer.train()
+    return scored
+
+
+def test_layers_are_found_in_a_program_that_has_frozen_its_heap():
+    model, optimizer = build("Polyak-plain", torch.float32)
+    train(model, optimizer, range(8))
+    expected = score(optimizer.averaged_module(model))
+    gc.freeze()
+    try:
+        torch.testing.assert_close(scored_without_the_model(model, optimizer), expected)
+    finally:
+        gc.unfreeze()
+
+
+def test_a_layer_that_is_added_after_a_swap_is_found():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+    optimizer = CASES["Polyak-plain"](model.parameters())
+    train(model, optimizer, range(2))
+    scored_without_the_model(model, optimizer)
+    model.append(Merging(2, 2))
+    optimizer.add_param_group({"params": model[1].parameters()})
+    train(model, optimizer, range(8))
+    expected = score(optimizer.averaged_module(model))
+    torch.testing.assert_close(scored_without_the_model(model, optimizer), expected)
 
 
 def through_a_file(model, optimizer, resumed_model, resumed, _):

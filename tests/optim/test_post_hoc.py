@@ -181,3 +181,24 @@ def test_snapshots_of_format_1_are_read():
     optimizer.load_state_dict(torch.load(folder / "optimizer.pt"))  # After the iterates k² for k = 1 to 40.
     iterates = torch.arange(1.0, 41)[:, None].square()
     assert relative_error(rebuilt(weight, optimizer, 0.5), iterates, 0.5) < 0.05
+
+
+def test_mixing_with_snapshots_does_not_magnify_the_rounding_of_bfloat16(tmp_path):
+    torch.manual_seed(0)
+    optimum = torch.randn(2000)
+    weight = optimum.clone().requires_grad_()
+    exact = PostHocAveraging(torch.optim.SGD([weight], 0.1), folder=tmp_path, snapshot_every=50)
+    rounded = PostHocAveraging(exact, folder=tmp_path, snapshot_every=50, dtype=torch.bfloat16)
+    for _ in range(525):
+        weight.grad = weight.detach() - optimum + 0.2 * torch.randn(2000)
+        rounded.step()
+
+    def error(length):
+        averages = []
+        for optimizer in (exact, rounded):
+            optimizer.length = length
+            with optimizer.averaged():
+                averages.append(weight.detach().clone())
+        return torch.dist(*averages)
+
+    assert max(error(1 / 64), error(1 / 45)) < 1.5 * error(1 / 27)  # That one is kept, and not mixed.

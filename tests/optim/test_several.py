@@ -68,6 +68,31 @@ def test_both_callbacks_take_them(tmp_path, monkeypatch):
     assert_identical(resumed.model.state_dict(), trainer.model.state_dict())
 
 
+class Counting(torch.optim.SGD):
+    """As some libraries' optimizers do, it keeps one count in `state` and adds another to its `state_dict`."""
+
+    count = 0
+
+    def step(self, closure=None):
+        self.state["k"] = self.state.get("k", 0) + len(self.param_groups[0]["params"])
+        self.count += len(self.param_groups[0]["params"])
+
+    def state_dict(self):
+        return super().state_dict() | {"count": self.count}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.count = state_dict["count"]
+
+
+def test_state_that_belongs_to_no_parameter_goes_back_to_its_own_optimizer():
+    first, *rest = new_model().parameters()
+    optimizer, resumed = (PolyakAveraging([Counting([first]), Counting(rest)]) for _ in range(2))
+    optimizer.step()
+    resumed.load_state_dict(optimizer.state_dict())
+    assert [(each.state["k"], each.count) for each in resumed.optimizers] == [(1, 1), (3, 3)]
+
+
 def test_what_is_ambiguous_is_refused():
     model = new_model()
     with pytest.raises(ValueError, match="share a parameter"):

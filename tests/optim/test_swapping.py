@@ -2,16 +2,19 @@
 
 import copy
 import itertools
+import time
 import warnings
 from collections import namedtuple
+from types import SimpleNamespace
 
 import pytest
 import torch
 from optimizers import WRAPPERS, assert_identical, loss_of, new_model, outcome, reference, train, weights
-from simulated_device import SimulatedDevice
+from simulated_device import SimulatedDevice, Stream
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchstoch.optim import AutoSGD, DecayingSGD, ExponentialAveraging, PolyakAveraging, PostHocAveraging
 
@@ -221,10 +224,12 @@ def test_a_model_that_the_optimizer_does_not_train_is_refused(name):
 
 
 @pytest.mark.parametrize("name", AVERAGERS)
-def test_copies_in_place_of_the_models_parameters_are_refused_before_the_first_step(name):
+@pytest.mark.parametrize("count", [4, 2])  # Mixed precision needs no master for a parameter in float32.
+def test_copies_in_place_of_the_models_parameters_are_refused_before_the_first_step(name, count):
     model = new_model()
     optimizer = AVERAGERS[name](model.parameters())
-    optimizer.param_groups[0]["params"] = masters = [each.detach().clone() for each in model.parameters()]
+    masters = optimizer.param_groups[0]["params"]
+    masters[-count:] = [each.detach().clone() for each in masters[-count:]]
     for master in masters:
         master.grad = torch.ones_like(master)
     with pytest.raises(ValueError, match="would never reach the model"):
@@ -275,6 +280,30 @@ def test_an_average_on_the_cpu_is_copied_on_a_second_stream_and_the_host_never_w
         assert waits == 0
         assert awaited == [0, 0, 1, 2, 3, 4]  # The device waits for a copy only after the next gradient.
         torch.testing.assert_close(found, run()[1])
+
+
+@pytest.mark.parametrize("disturbance", ["an inner swap", "new memory"])
+def test_a_late_copy_to_the_cpu_still_reads_the_iterate(disturbance, monkeypatch):
+    def copy_late():
+        time.sleep(0.1)
+        seen.append((weight._version, memory.expired()))
+
+    monkeypatch.setattr(Stream, "record_event", lambda _: SimpleNamespace(synchronize=copy_late))
+    with SimulatedDevice():
+        model = new_model().cuda()
+        weight, seen = model[0].weight, []
+        inner = PolyakAveraging(torch.optim.SGD(model.parameters(), 0.1, foreach=False))
+        outer = ExponentialAveraging(inner, device="cpu")
+        train(model, inner, range(3))
+        memory = StorageWeakRef(weight.untyped_storage())
+        outer.step()
+        version = weight._version
+        if disturbance == "an inner swap":
+            inner.eval(model)
+        else:
+            weight.data = weight.data.clone()
+        outer.state_dict()
+    assert seen == [(version, False)]
 
 
 @pytest.mark.parametrize("wrapper", [ExponentialAveraging, PostHocAveraging])

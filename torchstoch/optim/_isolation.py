@@ -1,7 +1,10 @@
 """Blocks that may run a model and leave it as they found it, and the search for a model that was not passed."""
 
 import gc
+import inspect
 import random
+import sys
+import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
@@ -119,4 +122,18 @@ def subclasses(base: type) -> set[type]:
 
 def live_objects(kinds: set[type]) -> list[Any]:
     """Return every object of just these classes. It looks through all that live, which can take a tenth of a second."""
-    return [each for each in gc.get_objects() if type(each) in kinds] if kinds else []
+    objects = gc.get_objects() if kinds else []
+    # The collector lists nothing from before a `gc.freeze()`, and `sys.modules` is older than any such call.
+    if objects and gc.get_freeze_count() and not any(each is sys.modules for each in objects):
+        frames = traceback.walk_stack(inspect.currentframe())
+        objects = _reachable([*objects, sys.modules, *(frame.f_locals for frame, _ in frames)])
+    return [each for each in objects if type(each) in kinds]
+
+
+def _reachable(roots: list[Any]) -> list[Any]:
+    found: dict[int, Any] = {}
+    while roots:
+        new = {id(each): each for each in filter(gc.is_tracked, roots) if id(each) not in found}
+        found |= new
+        roots = gc.get_referents(*new.values())
+    return list(found.values())

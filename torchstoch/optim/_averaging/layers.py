@@ -43,7 +43,6 @@ class Layers:
     """Those of some modules that act on their mode and hold some of the parameters."""
 
     def __init__(self, modules: Iterable[nn.Module], parameters: Collection[Tensor]) -> None:
-        self.parameters = parameters
         acting = (module for module in modules if acts_on_modes(type(module)))
         self.modules = [module for module in acting if any(each in parameters for each in module.parameters())]
         self._modes: dict[nn.Module, bool] = {}
@@ -52,11 +51,14 @@ class Layers:
     def _read_modes(self) -> dict[nn.Module, bool]:
         return {inner: training for module in self.modules for inner, training in read_modes(module).items()}
 
-    def remember(self, device: torch.device | None) -> None:
-        """Note the modes, and copy the layers' frozen weights, since unmerging gives those back only up to rounding."""
+    def remember(self, averaged: Collection[Tensor], device: torch.device | None) -> None:
+        """Note the modes, and copy the layers' frozen weights, since unmerging gives those back only up to rounding.
+
+        An optimizer's groups do not say which those are: they often list frozen weights, and omit another optimizer's.
+        """
         self._modes = self._read_modes()
         for layer in filter(is_layer, self.modules):
-            weights = [local_shard(each) for each in layer.parameters() if each not in self.parameters]
+            weights = [local_shard(each) for each in layer.parameters() if not (each.requires_grad or each in averaged)]
             weights = [each for each in weights if each.is_floating_point() and each.numel()]
             self._frozen[layer] = [(each, each.detach().to(device or each.device, copy=True)) for each in weights]
 

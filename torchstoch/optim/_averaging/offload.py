@@ -5,8 +5,9 @@ waits for the copy only before the next step writes to the weights. This has bee
 """
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -17,6 +18,13 @@ from .._chunks import by_kind, is_plain
 from .blending import blend_plainly
 
 Batches = Mapping[tuple[float, ...], list[list[Tensor]]]  # Rows, by their fractions.
+
+_in_flight: "WeakSet[Future[None]]" = WeakSet()
+
+
+def wait_for_copies() -> None:
+    """Call this before a swap writes to the parameters, which any other wrapper of them may still be copying."""
+    wait(list(_in_flight))
 
 
 class Offload:
@@ -46,7 +54,10 @@ class Offload:
                 for fractions, each in batches.items()
             }
         self._copied = self._stream.record_event()
-        self._blended = self._worker.submit(_blend_when_copied, self._copied, staged, step)
+        # If a parameter gave up its memory meanwhile, as by `weight.data = ...`, the first stream would reuse it.
+        sources = [row[-1].detach() for row in rows]
+        self._blended = self._worker.submit(_blend_when_copied, self._copied, sources, staged, step)
+        _in_flight.add(self._blended)
         return True
 
     def _pin(self, rows: Sequence[Sequence[Tensor]]) -> bool:
@@ -89,8 +100,9 @@ class Offload:
 
 
 @torch.no_grad()
-def _blend_when_copied(copied: Any, batches: Batches, step: int) -> None:
+def _blend_when_copied(copied: Any, sources: list[Tensor], batches: Batches, step: int) -> None:
     copied.synchronize()
+    sources.clear()
     for fractions, rows in batches.items():
         for _, part, _ in by_kind(rows, fractions):
             blend_plainly(part, fractions, step)  # Numba's pool of threads belongs to the main one.

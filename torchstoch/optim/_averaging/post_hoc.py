@@ -260,7 +260,7 @@ class PostHocAveraging(Averaging):
             if age < count and (1 - age / count) ** (1 / length) > _NEGLIGIBLE_WEIGHT:
                 counts[path] = count - age
         kept = [Profile(each, kept_length) for each in counts.values() for kept_length in self.lengths]
-        coefficients, error = mixture(kept, Profile(count, length))
+        coefficients, error = mixture(kept, Profile(count, length), torch.finfo(self._dtype or torch.float32).eps)
         size = len(self.lengths)
         return {source: coefficients[at * size : (at + 1) * size] for at, source in enumerate(counts)}, error
 

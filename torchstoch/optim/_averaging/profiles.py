@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from .._scalars import Scalar
 
-_RIDGE = 1e-7  # Profiles can be nearly alike, and huge coefficients would magnify the rounding of the averages.
 _AGE_PENALTY = 10
 
 
@@ -24,11 +23,13 @@ def newest_fraction(count: Scalar, power: Scalar) -> Scalar:
     return 1 - (1 - count**-1) ** power
 
 
-def mixture(kept: Sequence[Profile], wanted: Profile) -> tuple[list[float], float]:
+def mixture(kept: Sequence[Profile], wanted: Profile, rounding: float) -> tuple[list[float], float]:
     """Return the coefficients with which the kept averages best imitate the wanted one, and the relative error.
 
     They minimise the squared difference between the weights that the two give to each moment. They sum to 1, so that
     a constant is averaged exactly. A penalty keeps the mean age of the iterates right, which is what a drift shows.
+    Profiles can be nearly alike, and large coefficients would magnify the averages' relative `rounding`, so that is the
+    weight of a ridge.
     """
     if wanted in kept:
         position = kept.index(wanted)
@@ -40,7 +41,7 @@ def mixture(kept: Sequence[Profile], wanted: Profile) -> tuple[list[float], floa
     differences = (products[:-1, :-1] - products[:-1, -1:] - products[-1:, :-1]) / products[-1, -1] + 1
     ages = 1 - ends * powers / (powers + 1)
     age_errors = ages[:-1] / ages[-1] - 1
-    cost = differences + _AGE_PENALTY * np.outer(age_errors, age_errors) + _RIDGE * np.eye(len(kept))
+    cost = differences + _AGE_PENALTY * np.outer(age_errors, age_errors) + rounding * np.eye(len(kept))
     coefficients = np.linalg.solve(cost, np.ones(len(kept)))
     coefficients /= coefficients.sum()
     return coefficients.tolist(), float(np.sqrt(max(0, coefficients @ differences @ coefficients)))

@@ -14,7 +14,6 @@ from .._base import BaseOptimizer, Closure, Entry, StateDict
 from .._fused import Blends
 from .._pytorch import eager, foreach_copy_, local_shard
 from .._scalars import Scalar, next_count
-from .._shards import refuse_fsdp1
 from .._tensors import wide_dtype
 from .averager import Averager
 from .blending import blend
@@ -93,19 +92,11 @@ class Averaging(Wrapper, Averager):
         This is for loops that move the parameters by other means than `step`.
         """
         planned = self._begin(may_be_a_probe=False)
-        for inner in self._inner_wrappers():
-            inner.update_average()
+        for inner in getattr(self._inner, "_parts", [self._inner]):
+            if isinstance(inner, Averaging):
+                inner.update_average()
         self._finish(*planned)
         self._offload.wait()  # Nothing tells when such a loop will next write to the parameters.
-
-    def _inner_wrappers(self) -> list["Averaging"]:
-        return [each for each in getattr(self._inner, "_parts", [self._inner]) if isinstance(each, Averaging)]
-
-    def _wait_for_copies(self) -> None:
-        """Call this before writing to the parameters, which an inner wrapper too may still be copying to the CPU."""
-        self._offload.wait()
-        for inner in self._inner_wrappers():
-            inner._wait_for_copies()
 
     @eager
     def _begin(self, may_be_a_probe: bool) -> tuple[dict[Tensor, Entry], Scalar, Blends, dict[float, float]]:
@@ -122,7 +113,7 @@ class Averaging(Wrapper, Averager):
         if not all(entries.values()):
             # A parameter that has always been frozen is its own average, and needs no memory.
             new = [each for each, entry in entries.items() if not entry and self._is_trained(each)]
-            refuse_fsdp1(new)
+            self._check_new(new)
             own.update({parameter: self._new_entry(parameter, taken) for parameter in new})
         trained = entries if all(entries.values()) else {each: own[each] for each in entries if each in own}
         step = self._next_step(next((entry["step"] for entry in trained.values()), 0), may_be_a_probe)
@@ -209,7 +200,7 @@ class Averaging(Wrapper, Averager):
         return not any(entry["step"] for entry in self._own.values())
 
     def _averages(self) -> Iterator[tuple[Tensor, Tensor]]:
-        self._wait_for_copies()
+        self._offload.wait()
         iterates = self._iterates()
         averages = self._rebuilt_averages()
         return ((each, _with_infinities(average, iterates[each])) for each, average in averages)

@@ -32,6 +32,7 @@ def refuse_zero() -> None:
 class Several(BaseOptimizer):
     """Its groups are those of the parts, in order, and its `state_dict` is that of one optimizer with those groups.
 
+    Whatever else a part saves, such as a count for all its parameters, is under "optimizer0", "optimizer1" and so on.
     It is only ever inside a wrapper, which has the hooks.
     """
 
@@ -112,25 +113,28 @@ class Several(BaseOptimizer):
     def state_dict(self) -> StateDict:
         joined: StateDict = {"state": {}, "param_groups": []}
         first = 0
-        for part in self._parts:
+        for number, part in enumerate(self._parts):
             saved = part.state_dict()
             names = [name for group in saved["param_groups"] for name in group["params"]]
             renamed = {name: first + index for index, name in enumerate(names)}
             first += len(names)
-            joined["state"] |= {renamed.get(name, name): entry for name, entry in saved["state"].items()}
+            joined["state"] |= {renamed[name]: entry for name, entry in saved["state"].items() if name in renamed}
+            loose = {name: entry for name, entry in saved["state"].items() if name not in renamed}
+            extras = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+            if loose or extras:
+                joined[f"optimizer{number}"] = extras | {"state": loose}
             for group in saved["param_groups"]:
                 joined["param_groups"].append(group | {"params": [renamed[name] for name in group["params"]]})
         return joined
 
     def _load(self, state_dict: StateDict, parameters: dict[Any, Tensor]) -> None:
         state = state_dict["state"]
-        others = {name: entry for name, entry in state.items() if name not in parameters}
-        for part, groups in self._shared_out(state_dict["param_groups"]):
+        for number, (part, groups) in enumerate(self._shared_out(state_dict["param_groups"])):
+            rest = state_dict.get(f"optimizer{number}", {"state": {}})
             renamed = {name: index for index, name in enumerate(name for group in groups for name in group["params"])}
-            own = others | {renamed[name]: state[name] for name in renamed if name in state}
+            own = rest["state"] | {renamed[name]: state[name] for name in renamed if name in state}
             groups = [group | {"params": [renamed[name] for name in group["params"]]} for group in groups]
-            part.load_state_dict({"state": own, "param_groups": groups})
-            others = {}
+            part.load_state_dict(rest | {"state": own, "param_groups": groups})
 
 
 class _State(MutableMapping[Any, Any]):
@@ -151,6 +155,13 @@ class _State(MutableMapping[Any, Any]):
 
     def __len__(self) -> int:
         return sum(len(part.state) for part in self.parts)
+
+    def __bool__(self) -> bool:
+        """Distributed checkpointing takes a step to see the keys only if this is false, and loads no other keys.
+
+        So one part that has a state from the start, as Adagrad does, must not answer for the others.
+        """
+        return all(part.state for part in self.parts)
 
     def __contains__(self, key: object) -> bool:
         return any(key in part.state for part in self.parts)

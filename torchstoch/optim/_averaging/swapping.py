@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable, KeysView, Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from .._deepspeed import Masters, find_masters
 from .._pytorch import local_shard
 from .._shards import on_any_shard, refuse_fsdp1
 from .layers import Layers, find_modules, reshard
+from .offload import wait_for_copies
 
 _swapped_in: "weakref.WeakSet[Swapper]" = weakref.WeakSet()
 UNPICKLED = ("_found_masters", "_found_modules", "_layers")  # These refer to the rest of the process.
@@ -32,9 +33,9 @@ class Swapper(BaseOptimizer):
 
     _prefix: str  # Of this optimizer's keys in a `state_dict`.
     _device: torch.device | None  # Where its state is kept, if not beside the parameters.
-    _has_a_model: bool  # Whether it was built on a module's parameters.
+    _built_on: int  # How many of the tensors that it was built on were a module's parameters.
     _found_masters: Masters | None
-    _found_modules: "list[weakref.ref[nn.Module]] | None"
+    _found_modules: "tuple[set[int], list[weakref.ref[nn.Module]]] | None"  # With the parameters that were sought.
     _level: int  # Among the optimizers whose averages are in the same parameters, the last to come has the highest.
     _layers: Layers | None
     _checksums: dict[Tensor, int]  # Of what each parameter was given, to reveal weights that were loaded over it.
@@ -42,7 +43,7 @@ class Swapper(BaseOptimizer):
 
     @classmethod
     def _initial_attributes(cls) -> dict[str, Any]:
-        settings = {"_prefix": "", "_device": None, "_has_a_model": False}
+        settings = {"_prefix": "", "_device": None, "_built_on": 0}
         swap = {"_level": 0, "_checksums": {}, "_keeps_new_weights": False}
         return super()._initial_attributes() | settings | swap | dict.fromkeys(UNPICKLED)
 
@@ -69,18 +70,29 @@ class Swapper(BaseOptimizer):
 
     def _note_parameters(self) -> None:
         refuse_fsdp1(self._parameters())
-        self._has_a_model = any(isinstance(each, nn.Parameter) for each in self._parameters())
+        self._built_on = _count_parameters(self._parameters())
+
+    def _check_new(self, new: list[Tensor]) -> None:
+        """Call this with the tensors that are about to take their first step."""
+        refuse_fsdp1(new)
+        # Mixed precision may replace only the parameters that are not in float32.
+        are_plain = self._masters() is None and _count_parameters(new) < len(new)
+        if are_plain and _count_parameters(self._parameters()) < self._built_on:
+            self._refuse_copies()
+
+    def _refuse_copies(self) -> NoReturn:
+        raise ValueError(
+            f"{type(self).__name__} was built on a model's parameters, but other tensors have taken their place, "
+            "so its average would never reach the model; train without master copies, as by autocast or FSDP2"
+        )
 
     def _masters(self) -> Masters | None:
         """Return DeepSpeed's copies if it has put those in place of the model's parameters. Refuse any others."""
-        if self._found_masters or not self._has_a_model or any(isinstance(p, nn.Parameter) for p in self._parameters()):
+        if self._found_masters or not self._built_on or any(isinstance(p, nn.Parameter) for p in self._parameters()):
             return self._found_masters
         self._found_masters = find_masters(self._without_proxy())
         if self._found_masters is None:
-            raise ValueError(
-                f"{type(self).__name__} was built on a model's parameters, but other tensors have taken their place, "
-                "so its average would never reach the model; train without master copies, as by autocast or FSDP2"
-            )
+            self._refuse_copies()
         return self._found_masters
 
     def _model_parameters(self) -> KeysView[Tensor]:
@@ -100,9 +112,11 @@ class Swapper(BaseOptimizer):
         """Return the model's modules, or without it those that matter. Trainers call `eval()` with no model."""
         if isinstance(model, nn.Module):
             return list(model.modules())
-        if self._found_modules is None:
-            self._found_modules = [*map(weakref.ref, find_modules(self._model_parameters()))]
-        return [module for each in self._found_modules if (module := each()) is not None]
+        parameters = self._model_parameters()
+        sought = {*map(id, parameters)}
+        if self._found_modules is None or self._found_modules[0] != sought:
+            self._found_modules = sought, [*map(weakref.ref, find_modules(parameters))]
+        return [module for each in self._found_modules[1] if (module := each()) is not None]
 
     # The swap.
 
@@ -140,13 +154,14 @@ class Swapper(BaseOptimizer):
         entries = self._entries()
         if not entries:
             return
+        wait_for_copies()
         modules = self._modules(model)
         reshard(modules)
         rivals = self._rivals()
         aside = {parameter: iterate for rival in rivals for parameter, iterate in rival._set_aside().items()}
         averages = self._averages()  # Whatever can fail does so here, before anything is changed.
         self._layers = Layers(modules, self._model_parameters())
-        self._layers.remember(self._device)
+        self._layers.remember(entries, self._device)
         self._level = 1 + max((rival._level for rival in rivals), default=0)
         self._keeps_new_weights = True
         _swapped_in.add(self._without_proxy())
@@ -252,6 +267,10 @@ class Swapper(BaseOptimizer):
             if not isinstance(entry["swapped"], Tensor):  # Version 0.1 kept the level here.
                 self._level = int(entry["swapped"])
         _swapped_in.add(self._without_proxy())
+
+
+def _count_parameters(tensors: Iterable[Tensor]) -> int:
+    return sum(isinstance(each, nn.Parameter) for each in tensors)
 
 
 def _has_numbers(tensor: Tensor) -> bool:

@@ -177,6 +177,9 @@ class _State(MutableMapping[Any, Any]):
     def __len__(self) -> int:
         return len(self.own) + sum(key not in self.own for key in self.inner)
 
+    def __bool__(self) -> bool:
+        return bool(self.own or self.inner)
+
     def __contains__(self, key: object) -> bool:
         return key in self.inner or key in self.own
 

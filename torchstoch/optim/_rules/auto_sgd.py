@@ -15,13 +15,13 @@ from .._chunks import chunks, read_checksums
 from .._deepspeed import Masters
 from .._pytorch import eager, local_shard
 from .._scalars import Scalar, count_dtype, on_device, ratio
-from .._shards import ProcessGroups, local_gradient, on_any_shard, process_groups, refuse_fsdp1, sum_over_shards
+from .._shards import ProcessGroups, local_gradient, on_any_shard, process_groups, sum_over_shards
 from .._tensors import as_real, total, wide_dtype, wide_zeros
 from .auto_step import Finish, Row, plan_step
 from .step_finder import Finder
 
 _BUFFERS = ("start", "lead", "square", "residual")
-_PICKLED = ("_step_checksums", "_unstarted", "_has_a_model", "_level", "_checksums")
+_PICKLED = ("_step_checksums", "_unstarted", "_built_on", "_level", "_checksums")
 _TINY_LR = 0.02
 _EDITED = -1.0  # A checksum that no weights have,
 _UNKNOWN = -2.0  # and one that stands for any.
@@ -166,7 +166,7 @@ class AutoSGD(Rule, Averager):
         new = [parameter for parameter in parameters if "start" not in self.state[parameter]]
         if new:
             refuse_start_in_graph()
-            refuse_fsdp1(new)
+            self._check_new(new)
             for parameter in new:
                 self.state[parameter].update({name: wide_zeros(parameter) for name in _BUFFERS[:3]})
                 _complete(self.state[parameter], parameter)
