@@ -211,3 +211,9 @@ def test_a_damaged_file_and_a_missing_package_are_named(tmp_path, monkeypatch, n
     monkeypatch.setattr("torchstoch._data.reading.tables.find_spec", lambda _: None)
     with pytest.raises(ValueError, match=r"install the extra torchstoch\[(excel|parquet)\]"):
         tables.read(tmp_path / name)
+
+
+def test_labels_of_mixed_types_come_back_as_they_are():
+    frame = pd.DataFrame({"size": pd.Series([1, 2.5, "x"] * 5, dtype=object)})
+    schema = tables.infer_schema(frame)
+    assert list(map(repr, schema.decode(schema.encode(frame[:2]).values)["size"])) == ["1", "2.5"]

@@ -150,7 +150,9 @@ class Column:
             raise ValueError(f"column {self.name!r} takes codes from 0 to {self._size - 1}; give the model's own rows")
         codes = numbers.round().astype(np.int64)
         if self.bins is None:
-            return np.array([*self.labels, None], dtype=object)[codes].tolist()
+            labels = np.array([*self.labels, None], dtype=object)[codes]
+            # From a list of mixed types, pandas would make the label 1 into 1.0.
+            return labels if self.can_be_empty or len(set(map(type, self.labels))) > 1 else labels.tolist()
         shown = self._shown(self.bins.draw(codes.clip(max=len(self.bins) - 1), rng))
         if not self.can_be_empty:
             return shown
