@@ -12,7 +12,7 @@ from scipy.special import logsumexp, softmax
 import torchstoch
 from torchstoch._units.ordered import KNOTS
 from torchstoch.likelihood import log_likelihood
-from torchstoch.nn import RBM
+from torchstoch.nn import DBN, RBM
 from torchstoch.training import fit
 
 SIZES = (12, 3, 14)
@@ -72,3 +72,15 @@ def test_training_keeps_the_weights_smooth_and_matches_any_marginal(backend):
 def test_bad_categories_are_refused(categories, message):
     with pytest.raises(ValueError, match=message):
         RBM(1, 2, visible="ordered", categories=categories)
+
+
+def test_joint_training_keeps_both_directions_smooth():
+    rows = np.random.default_rng(0).integers(20, size=(500, 1)).repeat(2, 1)
+    dbn = DBN([2, 4, 3], visible="ordered", categories=20)
+    fit(dbn, rows, epochs=10, seed=0, progress=False)
+    for weight in dbn.recognition[0].weight, dbn.generative[0].weight.T:
+        places = stats.norm.ppf((np.arange(20) + 0.5) / 20)
+        hats = np.stack([np.interp(places, np.linspace(*places[[0, -1]], KNOTS), each) for each in np.eye(KNOTS)], 1)
+        first = array(weight)[:, :20].T
+        np.testing.assert_allclose(hats @ np.linalg.lstsq(hats, first)[0], first, atol=1e-5)
+    assert not torch.allclose(dbn.recognition[0].weight, dbn.generative[0].weight.T)

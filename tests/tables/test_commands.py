@@ -299,3 +299,11 @@ def test_scan_aligns_a_whole_protein_and_refuses_a_stranger(run):
     Path("other.fasta").write_text(">other\nEEEEEEEEEEEELLLLLLLLLLLLLLLL\n")
     with pytest.raises(SystemExit, match="is not like the model's family"):
         run("scan model.pt other.fasta --out other")
+
+
+@pytest.mark.slow
+def test_the_defaults_choose_a_width_and_do_not_diverge(run):
+    assert "classifier" in run("train diverges.csv --out out")
+    metrics = json.loads(Path("out/metrics.json").read_text())
+    assert metrics["sizes"] == [5, 32]  # The columns are unrelated, so more units gain nothing.
+    assert metrics["held_out_log_likelihood"] > metrics["independent_log_likelihood"] - 0.5

@@ -147,3 +147,15 @@ def test_rare_labels_are_pooled_unless_they_are_to_be_kept():
     fit(model, frame, epochs=1, progress=False)
     assert tables.impute(model, frame)["doctor"].tolist() == [*frame["doctor"][:-1], "D"]
     assert tables.infer_schema(frame, keep_rare=True).columns[0].labels == tuple("ABCD")
+
+
+@pytest.mark.slow
+def test_the_defaults_keep_a_close_relation_between_numbers():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=12_000)
+    frame = pd.DataFrame({"x": x, "y": 2 * x + 0.5 * rng.normal(size=len(x))})
+    fit(model := tables.build_model(frame[:2000], 32), frame[:2000], seed=0, progress=False)
+    filled = tables.impute(model, frame[2000:].assign(y=np.nan), draw=True, seed=0)
+    line = np.polyfit(filled["x"], filled["y"], 1)
+    assert line[0] == pytest.approx(2, abs=0.07)
+    assert 0.48 < np.std(filled["y"] - np.polyval(line, filled["x"])) < 0.56
