@@ -1,4 +1,4 @@
-"""The vector arithmetic and the random generator under the kernels."""
+"""The vector arithmetic under the kernels."""
 
 import numba
 import numpy as np
@@ -7,23 +7,8 @@ from scipy.special import expit
 
 from torchstoch._kernels.simd.lanes import inverse_sqrt, load, store
 from torchstoch._kernels.simd.logistic import sigmoid, softplus_total
-from torchstoch._kernels.simd.philox import uniform
 from torchstoch._kernels.simd.team import LEADER, Team, _leader_of, share
 from torchstoch._kernels.threads import pool
-
-# From kat_vectors in Random123, by the generator's authors: counter, key, result.
-PHILOX_ANSWERS = [
-    ("00000000 00000000 00000000 00000000", "00000000 00000000", "6627e8d5 e169c58d bc57ac4c 9b00dbd8"),
-    ("ffffffff ffffffff ffffffff ffffffff", "ffffffff ffffffff", "408f276d 41c83b0e a20bc7c6 6d5451fd"),
-    ("243f6a88 85a308d3 13198a2e 03707344", "a4093822 299f31d0", "d16cfe09 94fdcceb 5001e420 24126ea1"),
-]
-
-
-@numba.njit
-def uniform_tile(seed, tick, row, tile):
-    result = np.empty(32, np.float32)
-    store(result, (0,), uniform(seed, tick, row, tile))
-    return result
 
 
 @numba.njit
@@ -33,14 +18,6 @@ def logistic_functions(fields):
         store(chances, (row,), sigmoid(load(fields, (row,))))
         totals[row] = softplus_total(load(fields, (row,)))
     return chances, totals
-
-
-@pytest.mark.parametrize("answer", PHILOX_ANSWERS)
-def test_philox_gives_its_published_answers(answer):
-    counter, key, result = (np.array([int(word, 16) for word in text.split()], np.uint32) for text in answer)
-    tile, lane = divmod(int(counter[0]), 8)
-    numbers = uniform_tile(key.view(np.int64)[0], counter[2:].view(np.int64)[0], int(counter[1]), tile)
-    np.testing.assert_array_equal(numbers[lane::8], ((result >> 9) + 0.5) / 2**23)
 
 
 def test_logistic_functions_match_scipy():

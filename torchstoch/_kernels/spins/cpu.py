@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from ..simd.compiler import inline, serial, threaded
 from ..simd.lanes import WIDTH, store
 from ..simd.logistic import log
-from ..simd.philox import uniform
+from ..simd.rng import uniform
 
 Starts = NDArray[np.uint64]
 Columns = NDArray[np.uint32]

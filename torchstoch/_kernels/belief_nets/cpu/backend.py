@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...._seeds import derive_seed
 from ...._units import BINARY, Units, Weights
-from ...simd.philox import PhiloxRNG
+from ...simd.rng import CounterRNG
 from ..interface import Backend, Inference, LayerLearner, MachineLearner
 from ..plain.inference import ConvertedInference, PlainInference
 from . import categorical, sampling
@@ -29,7 +29,7 @@ class NumbaBackend(Backend):
     dtype = torch.float32
 
     def __init__(self, generator: torch.Generator | None) -> None:
-        self.rng = PhiloxRNG(generator)
+        self.rng = CounterRNG(generator)
         self._known_columns: dict[Units, Columns] = {}
 
     def reseed(self, seed: int) -> None:

@@ -10,7 +10,7 @@ from ...simd.blocks import block_bounds
 from ...simd.compiler import inline, serial, threaded
 from ...simd.lanes import WIDTH, Lanes, bits_less, from_bits, full, load, store, total, where_less
 from ...simd.logistic import decay, log
-from ...simd.philox import Key, uniform
+from ...simd.rng import Key, uniform
 from .packing import transpose_block
 from .sparse import NEVER_ON, Floats, Lists, Projection, Words, compute_fields, empty_lists, list_active
 

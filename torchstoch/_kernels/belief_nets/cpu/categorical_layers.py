@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...simd.philox import PhiloxRNG
+from ...simd.rng import CounterRNG
 from ..interface import Layer
 from . import categorical, sampling
 from .categorical import UNTEMPERED, Columns, Tempering
@@ -18,7 +18,7 @@ from .sparse import Floats, Words
 
 
 class CategoricalLayer(NumbaLayer):
-    def __init__(self, rng: PhiloxRNG, packed: PackedWeights, columns: Columns, downward: bool = False) -> None:
+    def __init__(self, rng: CounterRNG, packed: PackedWeights, columns: Columns, downward: bool = False) -> None:
         super().__init__(rng, packed, downward)
         width = packed.shape[1 if downward else 0]
         if columns.starts[-1] != width:
@@ -44,7 +44,7 @@ class CategoricalLayer(NumbaLayer):
 class CategoricalMachine(NumbaMachine):
     down: CategoricalLayer
 
-    def __init__(self, rng: PhiloxRNG, packed: PackedWeights, columns: Columns) -> None:
+    def __init__(self, rng: CounterRNG, packed: PackedWeights, columns: Columns) -> None:
         super().__init__(rng, packed)
         self.down = CategoricalLayer(rng, packed, columns, downward=True)
 

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from ...._units import Weights
 from ...simd.lanes import WIDTH
-from ...simd.philox import PhiloxRNG
+from ...simd.rng import CounterRNG
 from ..interface import Inference
 from . import latents, polya_gamma, sampling
 from .layout import check_states, from_bits, tile_count, to_bits, zeros
@@ -20,7 +20,7 @@ _BLOCK_ROWS = 2048  # The draws of one tile for this many rows fill half of the 
 
 
 class NumbaInference(Inference):
-    def __init__(self, rng: PhiloxRNG, weight: Tensor, bias: Tensor) -> None:
+    def __init__(self, rng: CounterRNG, weight: Tensor, bias: Tensor) -> None:
         self.rng = rng
         self.weight = weight
         self.output_tiles, self.input_tiles = map(tile_count, weight.shape)

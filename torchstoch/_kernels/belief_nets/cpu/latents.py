@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ...simd.compiler import inline, threaded
 from ...simd.lanes import WIDTH, bits_less, from_bits, full, load, store, total, where_less
 from ...simd.logistic import decay, log, softplus_change, softplus_total
-from ...simd.philox import Key, uniform
+from ...simd.rng import Key, uniform
 from .sparse import NEVER_ON, Floats, Panels, Projection, Words, empty_lists, list_active, sum_rows
 
 STEEPEST = 15.0  # A larger weight could make up for a probability that was rounded to 0.

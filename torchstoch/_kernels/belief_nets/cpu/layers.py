@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...simd.philox import Key, PhiloxRNG
+from ...simd.rng import CounterRNG, Key
 from ..interface import Layer, Machine, check_bases
 from . import sampling
 from .layout import check_states, tile_count, to_vector
@@ -18,7 +18,7 @@ _NO_KEY = Key(0, 0)
 class NumbaLayer(Layer):
     """With `downward`, the layer that the transpose of the weights makes."""
 
-    def __init__(self, rng: PhiloxRNG, packed: PackedWeights, downward: bool = False) -> None:
+    def __init__(self, rng: CounterRNG, packed: PackedWeights, downward: bool = False) -> None:
         self.rng = rng
         self.packed = packed
         self.downward = downward
@@ -56,7 +56,7 @@ class NumbaMachine(Machine):
     up: NumbaLayer
     down: NumbaLayer
 
-    def __init__(self, rng: PhiloxRNG, packed: PackedWeights) -> None:
+    def __init__(self, rng: CounterRNG, packed: PackedWeights) -> None:
         self.rng = rng
         self.packed = packed
         self.up = NumbaLayer(rng, packed)

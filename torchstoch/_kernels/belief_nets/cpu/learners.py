@@ -7,7 +7,7 @@ from torch import Tensor
 from ...._processes import ProcessGroup
 from ...._units import Weights
 from ...simd.lanes import WIDTH
-from ...simd.philox import PhiloxRNG
+from ...simd.rng import CounterRNG
 from ..interface import (
     Gradient,
     LayerLearner,
@@ -35,7 +35,7 @@ _NO_TARGETS = np.empty((0, 0), np.uint32)
 
 
 class _Learner(Learner):
-    def __init__(self, rng: PhiloxRNG, processes: ProcessGroup, packed: PackedWeights) -> None:
+    def __init__(self, rng: CounterRNG, processes: ProcessGroup, packed: PackedWeights) -> None:
         self.rng = rng
         self.processes = processes
         self.packed = packed

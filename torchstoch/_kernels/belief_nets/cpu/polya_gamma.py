@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ...simd.compiler import inline, threaded
 from ...simd.lanes import WIDTH, Lanes, absolute, bits_less, from_bits, full, load, sqrt, store, where_less
 from ...simd.logistic import decay, log
-from ...simd.philox import Key, uniform
+from ...simd.rng import Key, uniform
 from .sparse import Floats, Lists, Projection, Words, empty_lists, list_active, sum_rows
 
 ROUNDS = 64  # Each accepts at least half, so the last is never reached.

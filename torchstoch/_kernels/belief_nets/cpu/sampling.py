@@ -10,7 +10,7 @@ from ...simd.blocks import block_bounds
 from ...simd.compiler import allocating, inline, serial
 from ...simd.lanes import WIDTH, Lanes, bits_less, from_bits, full, load, load_up_to, prefetch, store, total, where_less
 from ...simd.logistic import decay, log, one_over_sigmoid
-from ...simd.philox import Key, uniform
+from ...simd.rng import Key, uniform
 from ...simd.team import Team, share, teamed
 from . import dense
 from .rounded import is_rounded
