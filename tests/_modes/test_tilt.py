@@ -51,7 +51,7 @@ def test_draws_that_miss_a_cluster_do_not_wreck_the_modes(trained):
 
 def test_the_draws_get_their_weights_under_the_tilted_model(trained):
     rbm, data, labels = trained
-    rbm.hidden_bias[0] += 4
+    rbm.hidden_bias[rbm.weight.norm(dim=1).argmax()] += 4
     draws = exact_draws(rbm, 500)
     before = rbm.free_energy(draws)
     log_weights = tilt(rbm, data, labels, draws)

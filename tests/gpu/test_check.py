@@ -73,10 +73,13 @@ def stuck_tape(patch):
 
 
 def forgotten_centering(patch):
-    descend = learners._Descent._descend
-    patch.setattr(
-        learners._Descent, "_descend", lambda *given: descend(*given[:3], given[3]._replace(offset_weight=0.0))
-    )
+    read = learners.DeviceStep.of
+
+    def uncentered(step, like):
+        numbers = read(step, like)
+        return numbers._replace(offset_weight=0 * numbers.offset_weight)
+
+    patch.setattr(learners.DeviceStep, "of", uncentered)
 
 
 def forgotten_damping(patch):

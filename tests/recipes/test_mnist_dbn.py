@@ -93,7 +93,7 @@ def test_the_bare_command_lists_the_recipes(monkeypatch, capsys):
     main()
     assert "mnist-dbn" in capsys.readouterr().out
     monkeypatch.setattr(sys, "argv", ["torchstoch", "mnist"])
-    with pytest.raises(SystemExit, match="no recipe 'mnist'; choose from"):
+    with pytest.raises(SystemExit, match="no command or recipe 'mnist'; choose from"):
         main()
 
 

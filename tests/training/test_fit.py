@@ -1,4 +1,5 @@
 import enumeration
+import copy
 import numpy as np
 import pytest
 import scipy.sparse
@@ -164,9 +165,9 @@ def test_the_pseudo_likelihood_matches_enumeration():
     data, log_marginal = enumeration.draw_rows(rbm, 256), np.log(enumeration.marginal(rbm))
     codes = enumeration.codes(data)[:, None]
     exact = -np.logaddexp(0, log_marginal[codes ^ 2 ** np.arange(6)] - log_marginal[codes]).sum(1).mean()
-    scores = np.array(
-        [fit(rbm, data, epochs=1, lr=1e-9, seed=seed, progress=False)[0]["pseudo_likelihood"] for seed in range(40)]
-    )
+    # The last record is of the corrected model, so the first of two is taken.
+    histories = [fit(copy.deepcopy(rbm), data, epochs=2, lr=1e-9, seed=seed, progress=False) for seed in range(40)]
+    scores = np.array([history[0]["pseudo_likelihood"] for history in histories])
     assert abs(scores.mean() - exact) < enumeration.MOST_STANDARD_ERRORS * scores.std() / 40**0.5 < 0.1
 
 

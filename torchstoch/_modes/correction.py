@@ -23,9 +23,8 @@ from .tilt import Tilt, find_tilt, mean_log_weight
 
 _STANDARD_ERRORS = 3.0
 _MOST_TILTS = 12
-_LEAST_RENEWED = (
-    1 / 16
-)  # A mode that outweighs all others takes all the weight of the draws, and needs chains the most.
+# A mode that outweighs all others takes all the weight of the draws, and needs chains the most.
+_LEAST_RENEWED = 1 / 16
 
 
 class Effort(NamedTuple):
@@ -85,6 +84,7 @@ class Correction:
         self.examples = examples
         self.cpu_units = units.frozen(self._on_cpu)
         self.labels = self._components(examples)
+        self.has_tilted = False
 
     def _on_cpu(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.examples)
@@ -138,6 +138,7 @@ class Correction:
     @torch.no_grad()
     def _apply(self, tilt: Tilt, factor: float = 1.0) -> None:
         assert self.weights.input_bias is not None
+        self.has_tilted = True
         self.weights.input_bias.add_(tilt.visible_bias.to(self.weights.input_bias), alpha=factor)
         self.weights.bias.add_(tilt.hidden_bias.to(self.weights.bias), alpha=factor)
 

@@ -11,6 +11,7 @@ from .._precision import precise
 from .._progress import Bar
 from .._seeds import derive_seed
 from ..nn import DBN, RBM
+from ..nn._stack import propose_latents
 from . import _gaps
 from ._estimate import Estimate, log_mean_exp
 from ._kept import kept_log_partition
@@ -50,12 +51,11 @@ def unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> tu
             states, result = _gaps.first_latents(
                 stack.directed[0], layers[0], rows, picks.repeat_interleave(repeats), backend
             )
-        for up, down in layers[has_missing:]:
-            latents, log_proposal = up.propose(states)
-            result += down.log_prob(latents, states) - log_proposal
-            states = latents
+        if layers[has_missing:]:
+            (*_, states), log_ratios = propose_latents(layers[has_missing:], states, repeats)
+            result += log_ratios
         if stack.labels is None:
-            result -= machine.free_energy(states)
+            result -= machine.free_energy(states, repeats)
         else:
             result += stack.labels.logits(backend.to_tensor(states, stack.labels.features)).logsumexp(1)
         result = result.view(len(picks), repeats)

@@ -1,5 +1,6 @@
 """The layers of an RBM or a DBN, as training and likelihoods see them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -64,6 +65,20 @@ class DirectedPair(NamedTuple):
         up = backend.layer(self.recognition.weight, self.recognition.bias, inputs=self.units)
         down = backend.layer(self.generative.weight, self.generative.bias, outputs=self.units)
         return Samplers(up, down)
+
+
+def propose_latents(layers: Sequence[Samplers], data: States, alike: int) -> tuple[list[States], Tensor]:
+    """Draw the layers above `data` by the recognition weights q. `data` repeats each example `alike` times.
+
+    Returns the states from `data` up, and for each row log p(lower layers | the last) − log q(latents | data).
+    """
+    states = [data]
+    terms = []
+    for up, down in layers:
+        latents, log_proposal = up.propose(states[-1], alike)
+        terms.append(down.log_prob(latents, states[-1], alike) - log_proposal)
+        states.append(latents)
+    return states, sum(terms[1:], terms[0])
 
 
 @dataclass(frozen=True)

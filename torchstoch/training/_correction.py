@@ -28,6 +28,7 @@ _THOROUGH = Effort(_CHAINS // 2, 300)
 _LATE = 0.25  # The last fraction of a run.
 _EVEN = 0.25  # The effective fraction of the draws above which no mode stands out.
 _LAST_SHARE = 1 / 16  # The sweeps of all chains in a last weighing, for each chain's step of training.
+_LEAST_PRODUCTS = 2**28  # Chains × sweeps × weights in a last weighing.
 _SWEEPS = (20, 1000)
 _PRECISE_FACTOR = 10  # On that budget, for multimodal data.
 _PRECISE_CHAINS = (1024, 8192)
@@ -96,17 +97,25 @@ def weigh_trial(stage: Stage, clustering: Clustering, examples: Tensor, sweeps: 
     return _on_leader(stage, clustering, examples, lambda each: each.balance(Effort(_CHAINS, sweeps)))
 
 
-def correct_model(stage: Stage, clustering: Clustering, examples: Tensor, work: int, progress: bool) -> Weighing:
-    """Correct a model whose training has ended, after so much `work`, in steps times chains."""
+def correct_model(stage: Stage, clustering: Clustering, source: Source, trainer: Trainer, progress: bool) -> Weighing:
+    """Correct a model whose training has ended, with an effort in proportion to that training.
+
+    The error of a share that a weighing can see falls as 1 / √rows, and a small model gets more for next to nothing.
+    """
+    budget = _LAST_SHARE * trainer.steps * len(trainer.chains) * stage.backend.processes.size
+    cheap_rows = _LEAST_PRODUCTS / stage.weights[0].weight.numel()
+    count = _clamp(max(budget / 4, cheap_rows), (FEW_EXAMPLES, MANY_EXAMPLES))
+    examples = source.examples(stage, MANY_EXAMPLES if clustering.is_multimodal else count, trainer.chains)
 
     def balance(correction: Correction) -> Weighing:
-        budget = _LAST_SHARE * work
         sweeps = _clamp(budget / _CHAINS, _SWEEPS)
-        weighing = correction.balance(Effort(_CHAINS, sweeps), progress)
-        if not clustering.is_multimodal:
+        chains = _clamp(cheap_rows / sweeps, (_CHAINS, _PRECISE_CHAINS[0]))
+        weighing = correction.balance(Effort(chains, sweeps), progress)
+        # Shares that have drifted show separate modes as surely as gaps in the data do.
+        if not (clustering.is_multimodal or (correction.has_tilted and not weighing.is_astray)):
             return weighing
         # The variance of the log-weights falls as 1 / sweeps, and AIS is most efficient when it is about 1.
-        sweeps = _clamp(sweeps * min(_CHAINS / weighing.effective_size - 1, 1), _SWEEPS)
+        sweeps = _clamp(sweeps * min(chains / weighing.effective_size - 1, 1), _SWEEPS)
         chains = _clamp(_PRECISE_FACTOR * budget / sweeps, _PRECISE_CHAINS)
         correction.refine(Effort(chains, sweeps), progress)
         return correction.balance(Effort(chains // 3, sweeps), progress)

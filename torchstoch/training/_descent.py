@@ -121,7 +121,6 @@ class Descent(Run):
         # Runs with other seeds are scored on the same units, so that they can be compared.
         return Probe.draw(self.loop.trainer, Source(self.validation), 0, VALIDATION_ROWS)
 
-    @torch.inference_mode(False)
     def _finish(self, epoch: int) -> Record:
         """Correct the model, or an earlier one that is better on the validation rows, and describe the one kept."""
         loop = self.loop
@@ -142,16 +141,20 @@ class Descent(Run):
             record |= {"validation_pseudo_likelihood": probe.scores(kept.stage).whole, "kept_epoch": epoch}
         if kept.clustering is not None and kept.weighing is not None:
             error = self._share_error(kept.stage, kept.clustering, kept.weighing.share_error)
+            if kept.weighing.effective_size > self.settings.chains:  # Then AIS is the better measure, mixing or not.
+                error = kept.weighing.share_error
             record["share_error"] = max(error, kept.weighing.least_share_error)
             warn_of_modes(kept.weighing)
         return record
 
+    @torch.inference_mode(False)
     def _copy_of_stage(self, weights: dict[str, Any] | None = None) -> Stage:
         model = working_copy(self.model, self.backend)
         if weights is not None:
             model.load_state_dict(weights)
         return build_stage(self.loop.trainer.stage.name, model, self.backend)
 
+    @torch.inference_mode(False)
     def _finished(self, stage: Stage) -> Finished:
         loop = self.loop
         self.backend.reseed(derive_seed(loop.own_seed, "finish"))
@@ -205,7 +208,7 @@ class Descent(Run):
         settings = self.settings
         with self._optimizer_rng(stage.name):
             optimizer = None if self.make_optimizer is None else as_optimizer(self.make_optimizer(stage.parameters()))
-        schedule = Schedule(steps, settings.lr_of(stage.name), settings.gibbs_steps)
+        schedule = Schedule(steps, settings.lr_of(stage.name), settings.gibbs_steps, settings.posterior_draws)
         trainer = Trainer(stage, schedule, settings.weight_decay, settings.eta, optimizer)
         self.optimizer_description = None if optimizer is None else describe(optimizer)
         return trainer

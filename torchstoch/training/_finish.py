@@ -12,7 +12,7 @@ from .._modes.correction import Weighing
 from ..likelihood._likelihood import unnormalised_log_probs
 from ..likelihood._request import Request
 from ..nn import RBM
-from ._correction import FEW_EXAMPLES, MANY_EXAMPLES, correct_model
+from ._correction import correct_model
 from ._missing import score_known_values
 from ._source import Source
 from ._stages import Stage
@@ -46,11 +46,7 @@ def finish(stage: Stage, trainer: Trainer, source: Source, clustering: Clusterin
     stage.build_learners()
     if clustering is None:
         clustering, _ = cluster(stage, source, partial(source.read, stage, chains=trainer.chains))
-    weighing = None
-    if clustering is not None:
-        examples = source.examples(stage, MANY_EXAMPLES if clustering.is_multimodal else FEW_EXAMPLES, trainer.chains)
-        work = trainer.steps * len(trainer.chains) * stage.backend.processes.size
-        weighing = correct_model(stage, clustering, examples, work, progress)
+    weighing = None if clustering is None else correct_model(stage, clustering, source, trainer, progress)
     stage.complete(clustering)
     return Finished(stage, clustering, weighing)
 

@@ -32,6 +32,7 @@ def fit(
     batch_size: int | None = None,
     gibbs_steps: int | None = None,
     chains: int | None = None,
+    posterior_draws: int | None = None,
     lr: float | None = None,
     joint_lr: float | None = None,
     weight_decay: float | None = None,
@@ -48,8 +49,8 @@ def fit(
 ) -> list[Record]:
     """Train `model` in place, one layer at a time and then all together.
 
-    An RBM or a DBN learns by centered persistent contrastive divergence and up-down, and is left at its averaged
-    weights. Each step is that of `PCD`. The biases of a new model are first set from the data; otherwise training goes
+    An RBM or a DBN learns by centered persistent contrastive divergence, and is left at its averaged
+    weights. In a DBN's joint stage, all layers learn from latents that are resampled by their importance weights. Each step is that of `PCD`. The biases of a new model are first set from the data; otherwise training goes
     on from the model as it is.
 
     The rows are clustered first. Now and then, and at the end, annealing weighs the model's modes, and their shares
@@ -72,14 +73,16 @@ def fit(
             their effective sample size are scaled up to it, and those that sum to over 1.5 million down to that.
         epochs: Passes over the data for each layer; by default enough for about 4,500 steps of at most 250 rows,
             and at least one. With 0 a DBN skips pre-training, as one that has had joint training must.
-        joint_epochs: Passes of up-down training for a DBN; by default as many as `epochs`.
+        joint_epochs: Passes of joint training for a DBN; by default as many as `epochs`.
         batch_size: Rows a step; by default 250.
         gibbs_steps: Sweeps of the chains a step; by default rising from 1 to 9 over each stage.
         chains: The number of persistent chains; by default `batch_size`.
+        posterior_draws: In joint training, the draws of a row's latents from which one is picked; by default 4 with
+            one sweep, and 2 more with each further sweep. With 1, joint training is up-down.
         lr: The largest step of a weight, which falls to 0 as the square of the steps that are left; by default 0.04,
             times √(batch_size / 250) for smaller batches. If steps of the default go wrong, training goes back to the
             last sound weights, and on at half the rate.
-        joint_lr: The same for up-down training; by default 0.012, and less for smaller batches.
+        joint_lr: The same for joint training; by default 0.012, and less for smaller batches.
         weight_decay: The L2 penalty, from which `DampedAdam` spares units that stand for whole clusters. By default it
             is 0.01 √(visible × hidden units) / rows, and at least 1e-4; but for a new model that has more than 30
             epochs, a search on held-out rows chooses it, within as many steps as the run has beyond those.
@@ -140,6 +143,7 @@ def fit(
         "batch_size": batch_size,
         "gibbs_steps": gibbs_steps,
         "chains": chains,
+        "posterior_draws": posterior_draws,
         "lr": lr,
         "joint_lr": joint_lr,
         "weight_decay": weight_decay,

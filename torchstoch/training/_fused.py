@@ -18,9 +18,10 @@ from ._stages import Batch, Comparison, Stage
 
 
 class Moves(NamedTuple):
-    """What the chains do in one step: so many sweeps, perhaps after a jump between modes."""
+    """The sampling in one step: so many sweeps of the chains, perhaps after a jump, and draws of any latents."""
 
     sweeps: int
+    draws: int
     has_jump: bool
 
 

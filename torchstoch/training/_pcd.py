@@ -45,7 +45,7 @@ class Samples:
 
 
 class PCD:
-    """One step of `fit`, for a loop of your own: persistent contrastive divergence (Tieleman 2008), or up-down.
+    """One step of `fit`, for a loop of your own: persistent contrastive divergence (Tieleman 2008).
 
     `step` is `sample`, `backward` and `update` in one. With the default optimizer, a `DampedAdam` or a `CenteredAdam`,
     the compiled back ends fuse the last two. The model holds the iterate, and within `averaged()` the average.
@@ -59,6 +59,7 @@ class PCD:
             Without it the learning rate falls as 1 / √steps, and training can stop at any time.
         gibbs_steps: Sweeps of the chains a step; by default rising from 1 toward 9.
         chains: The persistent chains of this process; by default as many as the first batch has rows.
+        posterior_draws: As for `fit`.
         lr: The largest learning rate of the default optimizer; by default that of `fit` for the first batch's size.
         weight_decay: The L2 penalty that is added to the gradient of the weights; by default 1e-4, or after `start`
             that of `fit` for so many rows.
@@ -90,6 +91,7 @@ class PCD:
         steps: int | None = None,
         gibbs_steps: int | None = None,
         chains: int | None = None,
+        posterior_draws: int | None = None,
         lr: float | None = None,
         weight_decay: float | None = None,
         eta: float | None = None,
@@ -109,6 +111,7 @@ class PCD:
             )
         steps = None if steps is None else check_count("steps", steps)
         gibbs_steps = None if gibbs_steps is None else check_count("gibbs_steps", gibbs_steps)
+        draws = None if posterior_draws is None else check_count("posterior_draws", posterior_draws)
         self._chains = None if chains is None else check_count("chains", chains)
         self._lr = None if lr is None else check_number("lr", lr, above=0)
         self._is_decay_given = weight_decay is not None
@@ -125,7 +128,7 @@ class PCD:
         self._backend = engine
         self._tensors = [(tensor, tensor.shape, tensor.dtype, tensor.device) for tensor in model.parameters()]
         self._stage = build_stage(self.stage, model, engine)
-        self._trainer = Trainer(self._stage, Schedule(steps, LR, gibbs_steps), weight_decay, eta, optimizer)
+        self._trainer = Trainer(self._stage, Schedule(steps, LR, gibbs_steps, draws), weight_decay, eta, optimizer)
         self._trainer.clear_gradient()
         self._edits = EditWatch(self._trainer.parameters)
         self._recent = RecentRows(self._stage)

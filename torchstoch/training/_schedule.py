@@ -8,6 +8,8 @@ BLOCK_STEPS = 32
 
 _WARM_UP = 0.03  # The fraction of a stage over which the learning rate rises.
 _LAST_SWEEPS = 9
+_LEAST_DRAWS = 4
+_DRAWS_A_SWEEP = 2
 # With no end in sight, the learning rate rises over the first of these steps and falls as 1 / √steps after the
 # second, and the sweeps reach half their last number at the third.
 _OPEN_WARM_UP = 50
@@ -22,11 +24,12 @@ def crosses(steps: range, period: int) -> bool:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The learning rate and the sweeps over so many `steps`, or with None for a run that may stop at any time."""
+    """The learning rate, sweeps and draws over so many `steps`, or with None for a run that may stop at any time."""
 
     steps: int | None
     lr: float
     gibbs_steps: int | None
+    posterior_draws: int | None = None
 
     def lr_at(self, step: int) -> float:
         """The square leaves a long quiet end, in which the noise of the steps dies away."""
@@ -40,6 +43,10 @@ class Schedule:
             return self.gibbs_steps
         lateness = step / (step + _OPEN_HALF_SWEEPS) if self.steps is None else (step / self.steps) ** 2
         return 1 + int(_LAST_SWEEPS * lateness)
+
+    def draws_at(self, step: int) -> int:
+        """Few draws bias the gradient as few sweeps do, so by default they rise together."""
+        return self.posterior_draws or _LEAST_DRAWS + _DRAWS_A_SWEEP * (self.sweeps_at(step) - 1)
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Settings:
     batch_size: int
     chains: int
     gibbs_steps: int | None
+    posterior_draws: int | None
     lr: float
     joint_lr: float
     weight_decay: float
@@ -68,6 +69,7 @@ class Settings:
         batch_size: int | None = None,
         gibbs_steps: int | None = None,
         chains: int | None = None,
+        posterior_draws: int | None = None,
         lr: float | None = None,
         joint_lr: float | None = None,
         weight_decay: float | None = None,
@@ -103,6 +105,7 @@ class Settings:
             batch_size=min(batch_size, rows),
             chains=batch_size if chains is None else check_count("chains", chains),
             gibbs_steps=None if gibbs_steps is None else check_count("gibbs_steps", gibbs_steps),
+            posterior_draws=None if posterior_draws is None else check_count("posterior_draws", posterior_draws),
             lr=default_lr(batch_size) if lr is None else check_number("lr", lr, above=0),
             joint_lr=check_number("joint_lr", joint_lr, above=0),
             weight_decay=check_number("weight_decay", weight_decay, at_least=0),

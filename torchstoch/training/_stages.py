@@ -1,4 +1,4 @@
-"""The stages of training: one RBM at a time, then up-down training of all layers together."""
+"""The stages of training: one RBM at a time, then all layers together."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from .._data.rows import Rows
-from .._kernels.belief_nets.interface import Backend, Contrast, Layer, LayerLearner, Learner, Negatives, States
+from .._kernels.belief_nets.interface import Backend, Contrast, Layer, LayerLearner, Learner, Negatives, Offsets, States
 from .._modes.clusters import Clustering
 from .._modes.pool import Pool
 from .._units import BINARY, Units, Weights
 from ..nn import DBN, RBM
 from ..nn._belief_net import JOINT, layer_stage
+from ..nn._stack import Samplers, propose_latents
 from ._missing import Filler, pool_of
 
 
@@ -176,8 +177,15 @@ class Stage(ABC):
         return pool_of(self.model, self.backend, hidden)
 
     @abstractmethod
-    def comparisons(self, batch: Batch, advance: Callable[[], Negatives]) -> Iterator[Comparison]:
-        """Call `advance` once, and yield what each learner compares. It may take its step before the next is drawn."""
+    def comparisons(self, batch: Batch, advance: Callable[[], Negatives], draws: int) -> Iterator[Comparison]:
+        """Call `advance` once, and yield what each learner compares. It may take its step before the next is drawn.
+
+        Latents that are trained on are picked from so many `draws` for each row.
+        """
+
+    def constrain(self, offsets: list[Offsets]) -> None:
+        """Move the weights to the nearest that their units allow, given each learner's mean activities."""
+        self.units.constrain(self.weights[0], *offsets[0])
 
     def contrast(self, comparison: Comparison) -> Contrast:
         learner: Any = self.learners[comparison.learner]
@@ -210,7 +218,7 @@ class LayerStage(Stage):
     def _downward_layers(self) -> list[Layer]:
         return [samplers.down for samplers in self.below]
 
-    def comparisons(self, batch: Batch, advance: Callable[[], Negatives]) -> Iterator[Comparison]:
+    def comparisons(self, batch: Batch, advance: Callable[[], Negatives], draws: int) -> Iterator[Comparison]:
         yield Comparison(0, self.lift(batch), advance())
 
     def complete(self, clustering: Clustering | None) -> None:
@@ -220,7 +228,13 @@ class LayerStage(Stage):
 
 
 class JointStage(Stage):
-    """Up-down training: wake-sleep in the directed layers, which sleep on the top RBM's negative samples."""
+    """Trains all layers together, by reweighted wake-sleep (Bornschein and Bengio 2015) under an RBM.
+
+    Each row gets K draws hₖ of its latents from the recognition weights q, and one is picked in proportion to its
+    weight wₖ = P(v, hₖ) / q(hₖ | v). The generative layers and the top RBM learn from the pick. In expectation that is
+    the gradient of E log (Σ wₖ / K), which rises with K from the variational bound to log P(v). The recognition weights
+    learn from the top RBM's negative samples, passed down. With K = 1 this is up-down (Hinton, Osindero and Teh 2006).
+    """
 
     name = JOINT
 
@@ -251,9 +265,32 @@ class JointStage(Stage):
         layers = [(self._statistics(*each),) for each in zip(states, self.model._widths(), units, strict=False)]
         return [*super()._activities(states), *layers[:-1], *layers[1:]]
 
-    def comparisons(self, batch: Batch, advance: Callable[[], Negatives]) -> Iterator[Comparison]:
+    def _posterior(self, batch: Batch, draws: int) -> list[States]:
+        """Do as `_ascend` does, by sampling-importance-resampling. Nothing here reads from the device."""
+        backend = self.backend
+        rows = len(batch.data)
+        layers = list(map(Samplers, self._upward_layers(), self._downward_layers()))
+        states, log_ratios = propose_latents(layers, backend.repeat(batch.data, draws), draws)
+        top = states[-1]
+        if batch.labels is not None:
+            top = self.stack.with_labels(backend, top, batch.labels.repeat_interleave(draws))
+        log_weights = (log_ratios - self.rbm.machine.free_energy(top, draws)).view(rows, draws)
+        picks = (log_weights.softmax(1).cumsum(1)[:, :-1] < backend.uniform(rows)[:, None]).sum(1)
+        picks += torch.arange(0, rows * draws, draws, device=backend.device)
+        return [batch.data, *(backend.take(each, picks) for each in (*states[1:], top))]
+
+    def constrain(self, offsets: list[Offsets]) -> None:
+        """The first pair of layers has the model's visible units, on one side in each direction."""
+        units = self.model._units
+        inputs, outputs = offsets[1]
+        units.constrain(self.weights[1], inputs, outputs)
+        weight, bias, _ = self.weights[1 + self.depth]
+        hidden_means = offsets[1 + self.depth].inputs
+        units.constrain(Weights(weight.T, torch.zeros_like(hidden_means), bias), inputs, hidden_means)
+
+    def comparisons(self, batch: Batch, advance: Callable[[], Negatives], draws: int) -> Iterator[Comparison]:
         depth = self.depth
-        states = self._ascend(batch, self._upward_layers())
+        states = self._posterior(batch, draws)
         for index in range(depth):
             yield Comparison(1 + depth + index, states[index + 1], states[index])
         negatives = advance()

@@ -154,12 +154,12 @@ class Trainer:
         return list(self._compare(batch, self._next_moves()))
 
     def _next_moves(self) -> Moves:
-        return Moves(self.schedule.sweeps_at(self.steps), self.chains.are_jumping)
+        return Moves(self.schedule.sweeps_at(self.steps), self.schedule.draws_at(self.steps), self.chains.are_jumping)
 
     def _compare(self, batch: Batch, moves: Moves) -> Iterator[Comparison]:
         if moves.has_jump:
             self.chains.jump(self.stage, self.stage.lift(batch))
-        return self.stage.comparisons(batch, partial(self.chains.advance, self.stage, moves.sweeps))
+        return self.stage.comparisons(batch, partial(self.chains.advance, self.stage, moves.sweeps), moves.draws)
 
     def backward(self, comparisons: list[Comparison]) -> None:
         """Add the gradient to each parameter's `.grad`."""
@@ -273,7 +273,7 @@ class Trainer:
 
     def end_block(self) -> None:
         """Add the iterate to the default average. A user's wrapper has been adding at each step."""
-        self.stage.units.constrain(self.stage.weights[0], *self.offsets[0])
+        self.stage.constrain(self.offsets)
         self.catch_up()
         if self.has_default_optimizer and isinstance(self.optimizer, PolyakAveraging):
             self.optimizer.update_average()

@@ -109,13 +109,16 @@ class Layer(ABC):
         """Draw the outputs for each row."""
 
     @abstractmethod
-    def log_prob(self, inputs: States, outputs: States) -> Tensor:
-        """Return log p(outputs | inputs), of shape (rows,), in float64."""
+    def log_prob(self, inputs: States, outputs: States, alike: int = 1) -> Tensor:
+        """Return log p(outputs | inputs), of shape (rows,), in float64.
 
-    def propose(self, inputs: States) -> tuple[States, Tensor]:
+        If the inputs come in runs of so many `alike` rows, as the draws for one example do, that may save work.
+        """
+
+    def propose(self, inputs: States, alike: int = 1) -> tuple[States, Tensor]:
         """Draw the outputs, and return them with their `log_prob`."""
         outputs = self.sample(inputs)
-        return outputs, self.log_prob(inputs, outputs)
+        return outputs, self.log_prob(inputs, outputs, alike)
 
 
 class Inference(ABC):
@@ -150,8 +153,8 @@ class Machine(ABC):
         """Return the visible states after so many sweeps from `visible`."""
 
     @abstractmethod
-    def free_energy(self, visible: States) -> Tensor:
-        """Return F(v), of shape (rows,), in float64."""
+    def free_energy(self, visible: States, alike: int = 1) -> Tensor:
+        """Return F(v), of shape (rows,), in float64. `alike` is as for `Layer.log_prob`."""
 
     @abstractmethod
     def hidden_free_energy(self, hidden: States) -> Tensor:

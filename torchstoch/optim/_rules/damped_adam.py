@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from ..._damping import RANK, Damping
-from .._base import Entry
+from .._base import Entry, Group
+from .._scalars import Scalar
+from .._shards import is_sharded
 from .._tensors import wide_dtype, wide_zeros
 from .centered_adam import CenteredAdam
 
@@ -57,6 +59,8 @@ class DampedAdam(CenteredAdam):
         """
         if not any(weight is each for each in self._parameters()):
             raise ValueError("weight is not among this optimizer's parameters; pass the layer's own weight")
+        if is_sharded(weight):
+            raise ValueError("weight is sharded, and damping needs all of it; keep this layer whole, as DDP does")
         given = {side: rows for side, rows in (("input", inputs), ("output", outputs)) if rows is not None}
         for side, rows in given.items():
             if weight.ndim != 2 or not len(inputs) or rows.shape != (len(inputs), weight.shape[_SIDES[side]]):
@@ -91,7 +95,13 @@ class DampedAdam(CenteredAdam):
         return Damping(state[f"{side}_axes"][:RANK], state[f"{side}_cuts"], state[f"{side}_scale"])
 
     def _is_observed(self, weight: Tensor) -> bool:
-        return "observed" in self.state.get(weight, ())
+        return self.state.get(weight, {}).get("observed", 0) > 0
+
+    def _count_step(self, parameter: Tensor, group: Group) -> Scalar:
+        """A distributed checkpoint loads only the keys that a new optimizer has after one step."""
+        if parameter.ndim == 2 and not parameter.is_complex() and not is_sharded(parameter):
+            self._observations(parameter)
+        return super()._count_step(parameter, group)
 
     def _penalised(self, weight: Tensor) -> Tensor:
         return weight - self.state[weight]["anchor"] if self._is_observed(weight) else weight

@@ -78,7 +78,7 @@ class Gibbs(Run):
     settings_type = GibbsSettings
     unsupported = (
         *("batch_size", "gibbs_steps", "chains", "lr", "joint_lr", "weight_decay", "eta", "optimizer"),
-        *("mask", "validation", "validation_mask"),
+        *("posterior_draws", "mask", "validation", "validation_mask"),
     )
     reason = "whose weights are sampled"
     model: SigmoidBeliefNet

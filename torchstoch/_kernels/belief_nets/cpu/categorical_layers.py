@@ -31,7 +31,7 @@ class CategoricalLayer(NumbaLayer):
         categorical.sample(self.projection, self.columns, tempering, inputs, outputs, self.rng.take(1))
         return outputs
 
-    def log_prob(self, inputs: Words, outputs: Words) -> Tensor:
+    def log_prob(self, inputs: Words, outputs: Words, alike: int = 1) -> Tensor:
         inputs = check_states(inputs, self.input_tiles)
         outputs = check_states(outputs, self.output_tiles, len(inputs))
         result = np.zeros(len(inputs))

@@ -1,7 +1,13 @@
-"""The step of `optim.DampedAdam`, in two passes over a gradient in the weight's own layout, (outputs, inputs)."""
+"""The step of `optim.DampedAdam`, in two passes over a gradient in the weight's own layout, (outputs, inputs).
+
+Damping takes a matrix of low rank from the normalised gradient D. With A and B the axes of the inputs and of the
+outputs, and a and b their cuts, that matrix is (D Aᵀ a) A + Bᵀ (b B D (I − Aᵀ a A)). The first pass finds D and those
+factors. The second moves the weights, and writes their rounded copies while they are at hand.
+"""
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +20,10 @@ from ...simd.lanes import (
     absolute,
     full,
     inverse_sqrt,
+    largest,
     load,
     load_up_to,
+    prefetch,
     store,
     store_up_to,
     total,
@@ -25,6 +33,8 @@ from ...simd.team import LEADER, Team, share, teamed
 from ..interface import RuleState, Step, check_in_place
 from .layout import tile_count, zeros
 from .packed import as_array
+from .packing import NO_COPIES, Copies, finish_block, larger_size, new_block
+from .rounded import store_in_panel
 from .sparse import Floats
 
 _LEAST_SQUARE = 1e-30  # `inverse_sqrt` takes no subnormal numbers.
@@ -36,12 +46,18 @@ class _Matrix(NamedTuple):
 
     Attributes:
         along: Scratch for the outputs' axes times the direction, in a part for each tile of outputs.
+        left: Scratch for one factor of what damping takes away, with a row for each output.
+        right: That for the other, with a column for each input.
+        peaks: The size of the largest new weight in each tile of outputs.
     """
 
     weight: Floats
     squares: Floats
     anchor: Floats
     along: Floats
+    left: Floats
+    right: Floats
+    peaks: Floats
 
 
 class _Side(NamedTuple):
@@ -120,48 +136,93 @@ def _move_offset(side: _Side, means: Floats, step: Step) -> None:
         store_up_to(side.offset, (at,), count, where_less(absolute(new), _NEGLIGIBLE, 0, new))
 
 
+@inline
+def _normalise_row(sums: Sums, matrix: _Matrix, inputs: _Side, outputs: _Side, row: int, step: Step) -> None:
+    width = len(inputs.offset)
+    output_gradient = sums.output_gradient[row]
+    output_offset = outputs.offset[row]
+    for at in range(0, width, WIDTH):
+        index = (row, at)
+        count = width - at
+        penalised = load_up_to(matrix.weight, index, count) - load_up_to(matrix.anchor, index, count)
+        gradient = load_up_to(sums.weight, index, count) + step.weight_decay * penalised
+        gradient -= output_gradient * load_up_to(inputs.offset, (at,), count)
+        gradient -= output_offset * load_up_to(sums.input_gradient, (at,), count)
+        direction, square = _normalised(gradient, load_up_to(matrix.squares, index, count), step)
+        store_up_to(matrix.squares, index, count, square)
+        store_up_to(sums.weight, index, count, direction)
+
+
+@inline
+def _project_rows(directions: Floats, matrix: _Matrix, cuts: Floats, upper: int, axes: int) -> None:
+    """Write two rows of D Aᵀ a, which share each reading of the axes."""
+    height, width = directions.shape
+    lower = min(upper + 1, height - 1)
+    for axis in range(0, axes, 2):
+        upper_first = upper_second = lower_first = lower_second = full(0)
+        for at in range(0, width, WIDTH):
+            first = load(matrix.right, (axis, at))
+            second = load(matrix.right, (axis + 1, at))
+            direction = load_up_to(directions, (upper, at), width - at)
+            upper_first += direction * first
+            upper_second += direction * second
+            direction = load_up_to(directions, (lower, at), width - at)
+            lower_first += direction * first
+            lower_second += direction * second
+        matrix.left[upper, axis] = total(upper_first) * cuts[axis]
+        matrix.left[upper, axis + 1] = total(upper_second) * cuts[axis + 1]
+        matrix.left[lower, axis] = total(lower_first) * cuts[axis]
+        matrix.left[lower, axis + 1] = total(lower_second) * cuts[axis + 1]
+
+
+@inline
+def _project_tile(directions: Floats, matrix: _Matrix, tile: int, outputs: _Side, axes: int) -> None:
+    """Write one tile's part of B D."""
+    height, width = directions.shape
+    for at in range(0, width, WIDTH):
+        for axis in range(0, axes, 4):
+            first = second = third = fourth = full(0)
+            # Unsigned indices spare Numba's test for negative ones.
+            for row in range(np.uint64(tile * WIDTH), np.uint64(min((tile + 1) * WIDTH, height))):
+                direction = load_up_to(directions, (row, at), width - at)
+                first += outputs.axes[axis, row] * direction
+                second += outputs.axes[axis + 1, row] * direction
+                third += outputs.axes[axis + 2, row] * direction
+                fourth += outputs.axes[axis + 3, row] * direction
+            store(matrix.along, (tile, axis, at), first)
+            store(matrix.along, (tile, axis + 1, at), second)
+            store(matrix.along, (tile, axis + 2, at), third)
+            store(matrix.along, (tile, axis + 3, at), fourth)
+
+
 @teamed
 def _find_direction(team: Team, sums: Sums, matrix: _Matrix, inputs: _Side, outputs: _Side, step: Step) -> None:
-    """Center and normalise the gradient in place, cut it along the inputs' axes, and project it on the outputs'."""
-    if team.member == LEADER:
-        for side, means in ((inputs, sums.input_means), (outputs, sums.output_means)):
-            _move_offset(side, means, step)
+    """Center and normalise the gradient in place, and find the factors of what damping takes from it."""
     height, width = matrix.weight.shape
     input_axes = _axes_in_use(inputs)
     output_axes = _axes_in_use(outputs)
-    for tile in share(team, len(matrix.along)):
-        rows = range(tile * WIDTH, min((tile + 1) * WIDTH, height))
-        for row in rows:
-            output_gradient = sums.output_gradient[row]
-            output_offset = outputs.offset[row]
+    if team.member == LEADER:
+        for side, means in ((inputs, sums.input_means), (outputs, sums.output_means)):
+            _move_offset(side, means, step)
+        for axis in range(input_axes):
             for at in range(0, width, WIDTH):
-                index = (row, at)
-                count = width - at
-                penalised = load_up_to(matrix.weight, index, count) - load_up_to(matrix.anchor, index, count)
-                gradient = load_up_to(sums.weight, index, count) + step.weight_decay * penalised
-                gradient -= output_gradient * load_up_to(inputs.offset, (at,), count)
-                gradient -= output_offset * load_up_to(sums.input_gradient, (at,), count)
-                direction, square = _normalised(gradient, load_up_to(matrix.squares, index, count), step)
-                store_up_to(matrix.squares, index, count, square)
-                store_up_to(sums.weight, index, count, direction)
-            _cut(sums.weight, row, inputs, input_axes)
-        for at in range(0, width, WIDTH):
-            for axis in range(0, output_axes, 2):
-                first = full(0)
-                second = full(0)
-                for row in rows:
-                    direction = load_up_to(sums.weight, (row, at), width - at)
-                    first += outputs.axes[axis, row] * direction
-                    second += outputs.axes[axis + 1, row] * direction
-                store(matrix.along, (tile, axis, at), first)
-                store(matrix.along, (tile, axis + 1, at), second)
+                store(matrix.right, (axis, at), load_up_to(inputs.axes, (axis, at), width - at))
+    for tile in share(team, len(matrix.along)):
+        for row in range(tile * WIDTH, min((tile + 1) * WIDTH, height)):
+            _normalise_row(sums, matrix, inputs, outputs, row, step)
+            for axis in range(output_axes):
+                matrix.left[row, input_axes + axis] = outputs.axes[axis, row]
+        for row in range(tile * WIDTH, min((tile + 1) * WIDTH, height), 2):
+            _project_rows(sums.weight, matrix, inputs.cuts, row, input_axes)
+        _project_tile(sums.weight, matrix, tile, outputs, output_axes)
     if team.member == LEADER:
         for axis in range(output_axes):
             for at in range(0, width, WIDTH):
                 along = full(0)
                 for tile in range(len(matrix.along)):
                     along += load(matrix.along, (tile, axis, at))
-                store(matrix.along, (0, axis, at), along * outputs.cuts[axis])
+                store(matrix.right, (input_axes + axis, at), along * outputs.cuts[axis])
+            _cut(matrix.right, input_axes + axis, inputs, input_axes)
 
 
 @inline
@@ -182,28 +243,58 @@ def _step_bias(side: _Side, gradient: Floats, step: Step) -> None:
         store_up_to(side.bias, (at,), count, load_up_to(side.bias, (at,), count) + change)
 
 
+@inline
+def _write_cuts(matrix: _Matrix, rank: int, tile: int, at: int, cuts: Floats) -> None:
+    """Write one block of the product of the two factors. Two rows share each reading of the right one."""
+    for lane in range(0, min(WIDTH, len(matrix.weight) - tile * WIDTH), 2):
+        row = np.uint64(tile * WIDTH + lane)
+        first = full(0)
+        second = full(0)
+        for index in range(np.uint64(rank)):
+            factor = load(matrix.right, (index, at))
+            first += matrix.left[row, index] * factor
+            second += matrix.left[row + np.uint64(1), index] * factor
+        store(cuts, (0, lane * WIDTH), first)
+        store(cuts, (0, (lane + 1) * WIDTH), second)
+
+
 @teamed
-def _take_step(team: Team, sums: Sums, matrix: _Matrix, inputs: _Side, outputs: _Side, step: Step) -> None:
-    """Cut the direction along the outputs' axes, and move the weights and the biases."""
+def _take_step(
+    team: Team, sums: Sums, matrix: _Matrix, inputs: _Side, outputs: _Side, step: Step, copies: Copies
+) -> None:
+    """Move the weights and the biases along the damped direction, and write the weights to any `copies`."""
     height, width = matrix.weight.shape
-    output_axes = _axes_in_use(outputs)
+    rank = _axes_in_use(inputs) + _axes_in_use(outputs)
     rate = -step.lr * inputs.scale[0] * outputs.scale[0]
     for tile in share(team, len(matrix.along)):
+        lanes = min(WIDTH, height - tile * WIDTH)
+        cuts = new_block(matrix.weight)
+        shifts = new_block(matrix.weight)
+        block = new_block(copies.up)
+        peak = full(0)
         for at in range(0, width, WIDTH):
-            store(inputs.shifts, (tile, at), full(0))
-        for row in range(tile * WIDTH, min((tile + 1) * WIDTH, height)):
-            output_offset = outputs.offset[row]
-            shift = full(0)
-            for at in range(0, width, WIDTH):
-                count = width - at
-                change = load_up_to(sums.weight, (row, at), count)
-                for axis in range(output_axes):
-                    change -= outputs.axes[axis, row] * load(matrix.along, (0, axis, at))
-                change *= rate
-                store_up_to(matrix.weight, (row, at), count, load_up_to(matrix.weight, (row, at), count) + change)
-                store(inputs.shifts, (tile, at), load(inputs.shifts, (tile, at)) + output_offset * change)
-                shift += change * load_up_to(inputs.offset, (at,), count)
-            outputs.shifts[0, row] = total(shift)
+            count = width - at
+            _write_cuts(matrix, rank, tile, at, cuts)
+            input_offset = load_up_to(inputs.offset, (at,), count)
+            input_shift = full(0)
+            for lane in range(lanes):
+                row = tile * WIDTH + lane
+                place = (0, lane * WIDTH)
+                prefetch(sums.weight, (row, at + WIDTH))
+                prefetch(matrix.weight, (row, at + WIDTH))
+                change = rate * (load_up_to(sums.weight, (row, at), count) - load(cuts, place))
+                weight = load_up_to(matrix.weight, (row, at), count) + change
+                store_up_to(matrix.weight, (row, at), count, weight)
+                input_shift += outputs.offset[row] * change
+                store(shifts, place, load(shifts, place) + change * input_offset)
+                store_in_panel(block, place, weight * (1 / copies.scale))
+                peak = larger_size(peak, weight)
+            store(inputs.shifts, (tile, at), input_shift)
+            if len(copies.up):
+                finish_block(copies, block, tile, at // WIDTH)
+        for lane in range(lanes):
+            outputs.shifts[0, tile * WIDTH + lane] = total(load(shifts, (0, lane * WIDTH)))
+        matrix.peaks[tile] = largest(peak)
     if team.member == LEADER:
         for side, gradient in ((inputs, sums.input_gradient), (outputs, sums.output_gradient)):
             _step_bias(side, gradient, step)
@@ -218,16 +309,19 @@ class CompiledRule:
         self.state = state
         output_tiles, input_tiles = map(tile_count, weights.weight.shape)
         along = zeros(output_tiles, RANK, input_tiles * WIDTH)
+        factors = (zeros(output_tiles * WIDTH, 2 * RANK), zeros(2 * RANK, input_tiles * WIDTH))
+        matrices = map(as_array, (weights.weight, state.squares.weight, state.anchor))
         self.arrays = (
-            _Matrix(as_array(weights.weight), as_array(state.squares.weight), as_array(state.anchor), along),
+            _Matrix._make([*matrices, along, *factors, zeros(output_tiles)]),
             _side(weights.input_bias, state.squares.input_bias, state.offsets.inputs, state.inputs, output_tiles),
             _side(weights.bias, state.squares.bias, state.offsets.outputs, state.outputs, 1),
         )
 
-    def step(self, sums: Sums, step: Step) -> None:
-        """Take a step along the gradient in `sums`, whose matrix is overwritten."""
+    def step(self, sums: Sums, step: Step, copies: Copies = NO_COPIES) -> float:
+        """Take a step along the gradient in `sums`, whose matrix is overwritten. Return the largest weight's size."""
         _find_direction(sums, *self.arrays, step)
-        _take_step(sums, *self.arrays, step)
+        _take_step(sums, *self.arrays, step, copies)
+        return float(self.arrays[0].peaks.max())
 
 
 def _side(bias: Tensor | None, squares: Tensor | None, offset: Tensor, damping: Damping, parts: int) -> _Side:

@@ -41,7 +41,7 @@ from .sparse import (
 )
 
 STRIP_TILES = 4
-"""The weights are shared out in strips of one output tile by so many input tiles, whose lists stay in cache."""
+"""The gradient is summed in strips of so many input tiles, whose lists stay in cache."""
 
 
 class Batch(NamedTuple):
@@ -148,15 +148,6 @@ def _gather_bit(_: Any, words: Any, index: Any, bit: Any) -> Any:
     return types.uint32(words, index, types.uint32), generate
 
 
-@inline
-def strip_at(batch: Batch, block: int) -> int:
-    """Return the first strip that starts at or after `block`. Threads share blocks, as the last strips are shorter."""
-    output_tiles = len(batch.errors)
-    across, rest = divmod(block, STRIP_TILES * output_tiles)
-    width = max(1, min(STRIP_TILES, batch.inputs.shape[1] - across * STRIP_TILES))
-    return across * output_tiles + (rest + width - 1) // width
-
-
 @allocating
 def list_rows_by_unit(inputs: Words, first_tile: int, lists: Lists) -> None:
     """Fill `lists` with the rows in which each unit is on, for the tiles of the strips that start at this one."""
@@ -173,34 +164,39 @@ def list_rows_by_unit(inputs: Words, first_tile: int, lists: Lists) -> None:
     list_active(by_unit, np.int64(0), lists[: len(by_unit)])
 
 
+@inline
+def _sum_block(batch: Batch, output_tile: int, lists: Lists, listed_tile: int, by_input: Floats, sums: Floats) -> None:
+    """Write one block of errorsᵀ inputs to `sums`, with a row for each output. `by_input` is scratch."""
+    for lane in range(WIDTH):
+        store(by_input, (0, lane * WIDTH), sum_rows(batch.errors, output_tile, lists, listed_tile * WIDTH + lane))
+    transpose_block(by_input, (0, 0), sums, (0, 0))
+
+
 @teamed
 def weight_gradient(team: Team, batch: Batch, weight: Floats, weight_decay: float, gradient: Floats) -> None:
-    """Write errorsᵀ inputs + `weight_decay` · `weight` to `gradient`, of shape (outputs, inputs)."""
+    """Write errorsᵀ inputs + `weight_decay` · `weight` to `gradient`, of shape (outputs, inputs).
+
+    Threads share the outputs, as in `compare` and in the step, so that each finds its numbers in its own cache.
+    """
     outputs, inputs = gradient.shape
     input_tiles = batch.inputs.shape[1]
     lists = empty_lists(STRIP_TILES * WIDTH, -(-len(batch.inputs) // WIDTH))
     by_input = new_block(weight)
     sums = new_block(weight)
-    blocks = share(team, input_tiles * len(batch.errors))
-    first_strip = strip_at(batch, blocks.start)
-    for strip in range(first_strip, strip_at(batch, blocks.stop)):
-        first_tile = strip // len(batch.errors) * STRIP_TILES
-        output_tile = strip % len(batch.errors)
-        if output_tile == 0 or strip == first_strip:
-            list_rows_by_unit(batch.inputs, first_tile, lists)
-        for listed_tile in range(min(STRIP_TILES, input_tiles - first_tile)):
-            at = (first_tile + listed_tile) * WIDTH
-            for lane in range(WIDTH):
-                if weight_decay:
-                    prefetch(weight, (output_tile * WIDTH + lane, at))
-                claim(gradient, (output_tile * WIDTH + lane, at))
-                store(
-                    by_input, (0, lane * WIDTH), sum_rows(batch.errors, output_tile, lists, listed_tile * WIDTH + lane)
-                )
-            transpose_block(by_input, (0, 0), sums, (0, 0))
-            for lane in range(min(WIDTH, outputs - output_tile * WIDTH)):
-                index = (output_tile * WIDTH + lane, at)
-                row = load(sums, (0, lane * WIDTH)) * batch.scale
-                if weight_decay:
-                    row += weight_decay * load_up_to(weight, index, inputs - at)
-                store_up_to(gradient, index, inputs - at, row)
+    output_tiles = share(team, len(batch.errors))
+    for first_tile in range(0, input_tiles if output_tiles.start < output_tiles.stop else 0, STRIP_TILES):
+        list_rows_by_unit(batch.inputs, first_tile, lists)
+        for output_tile in output_tiles:
+            for listed_tile in range(min(STRIP_TILES, input_tiles - first_tile)):
+                at = (first_tile + listed_tile) * WIDTH
+                for row in range(output_tile * WIDTH, (output_tile + 1) * WIDTH):
+                    if weight_decay:
+                        prefetch(weight, (row, at))
+                    claim(gradient, (row, at))
+                _sum_block(batch, output_tile, lists, listed_tile, by_input, sums)
+                for lane in range(min(WIDTH, outputs - output_tile * WIDTH)):
+                    index = (output_tile * WIDTH + lane, at)
+                    slope = load(sums, (0, lane * WIDTH)) * batch.scale
+                    if weight_decay:
+                        slope += weight_decay * load_up_to(weight, index, inputs - at)
+                    store_up_to(gradient, index, inputs - at, slope)

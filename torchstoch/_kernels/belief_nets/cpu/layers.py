@@ -37,18 +37,18 @@ class NumbaLayer(Layer):
         sampling.alternate(self.projection, self.projection, inputs, outputs, NO_PROBABILITIES, 1, self.rng.take(1))
         return outputs
 
-    def log_prob(self, inputs: Words, outputs: Words) -> Tensor:
+    def log_prob(self, inputs: Words, outputs: Words, alike: int = 1) -> Tensor:
         inputs = check_states(inputs, self.input_tiles)
         result = np.zeros(len(inputs))
         outputs = check_states(outputs, self.output_tiles, len(inputs))
-        sampling.score(self.projection, inputs, outputs, NO_PROBABILITIES, False, _NO_KEY, result)
+        sampling.score(self.projection, inputs, alike, outputs, NO_PROBABILITIES, False, _NO_KEY, result)
         return torch.from_numpy(result)
 
-    def propose(self, inputs: Words) -> tuple[Words, Tensor]:
+    def propose(self, inputs: Words, alike: int = 1) -> tuple[Words, Tensor]:
         inputs = check_states(inputs, self.input_tiles)
         outputs = self.all_off(len(inputs))
         result = np.zeros(len(inputs))
-        sampling.score(self.projection, inputs, outputs, NO_PROBABILITIES, True, self.rng.take(1), result)
+        sampling.score(self.projection, inputs, alike, outputs, NO_PROBABILITIES, True, self.rng.take(1), result)
         return outputs, torch.from_numpy(result)
 
 
@@ -78,12 +78,13 @@ class NumbaMachine(Machine):
         sampling.alternate(self.packed.down, self.packed.up, hidden, visible, probabilities, draws, key)
         return visible
 
-    def free_energy(self, visible: Words, probabilities: Floats = NO_PROBABILITIES) -> Tensor:
+    def free_energy(self, visible: Words, alike: int = 1, probabilities: Floats = NO_PROBABILITIES) -> Tensor:
         """Any `probabilities` receive P(h | visible), as panels."""
         visible = check_states(visible, self.up.input_tiles)
         result = np.zeros(len(visible))
+        all_off = self.up.all_off(len(visible))
         # log p(no hidden unit is on | v) is minus the sum of the softplus terms.
-        sampling.score(self.packed.up, visible, self.up.all_off(len(visible)), probabilities, False, _NO_KEY, result)
+        sampling.score(self.packed.up, visible, alike, all_off, probabilities, False, _NO_KEY, result)
         sampling.subtract_dot(visible, self.packed.down.bias, result)
         return torch.from_numpy(result)
 

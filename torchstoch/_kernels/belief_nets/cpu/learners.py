@@ -102,8 +102,7 @@ class _Learner(Learner):
             self.products = zeros(*self.packed.shape)
         self._average_gradient(contrast, 0.0, self.products)
         vectors = (contrast.input_gradient, contrast.output_gradient, contrast.input_means, contrast.output_means)
-        self.rule.step(Sums(self.products, *vectors), step)
-        self.packed.refresh()
+        self.packed.refresh(self.rule.step(Sums(self.products, *vectors), step, self.packed.rounded))
 
 
 class NumbaLayerLearner(_Learner, LayerLearner):
@@ -145,7 +144,7 @@ class NumbaMachineLearner(_Learner, MachineLearner):
         """The free energies and the gradient share one upward pass."""
         ends = self.machine.gibbs(starts, sweeps)
         self._gather(data, ends)
-        energies = self.machine.free_energy(self.batch.inputs, self.batch.predictions).tolist()
+        energies = self.machine.free_energy(self.batch.inputs, probabilities=self.batch.predictions).tolist()
         value = sum(energies[: len(data)]) / len(data) - sum(energies[len(data) :]) / len(ends)
         contrast = self._compare(_NO_TARGETS, self.batch.predictions, is_predicted=True)
         return torch.from_numpy(np.array(value, np.float32)), ends, contrast

@@ -55,13 +55,14 @@ class PackedWeights:
             raise ValueError(f"a weight of shape {tuple(self.shape)} was resized while in use; start again")
         return as_array(self.weights.weight)
 
-    def refresh(self) -> None:
+    def refresh(self, largest_weight: float | None = None) -> None:
+        """A step that has written `rounded` itself gives the size of the `largest_weight`."""
         outputs, inputs = self.shape
         self.bias[:outputs] = as_array(self.weights.bias)
         if self.weights.input_bias is not None:
             self.input_bias[:inputs] = as_array(self.weights.input_bias)
         if self.rounds:
-            self._suit_to(self._pack(self.rounded))
+            self._suit_to(self._pack(self.rounded) if largest_weight is None else largest_weight)
         else:
             self._use_exact()
 

@@ -7,6 +7,7 @@ and its transpose is a block of the upward ones.
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -38,6 +39,9 @@ class Copies(NamedTuple):
     up: Panels
     down: Panels
     scale: float
+
+
+NO_COPIES = Copies(np.empty((0, 0), np.int16), np.empty((0, 0), np.int16), 1.0)
 
 
 def _emit_transpose(builder: Any, rows: list[Any]) -> None:

@@ -25,9 +25,10 @@ from .sparse import (
     empty_lists,
     empty_vectors,
     list_active,
+    sum_rows,
 )
 
-_SCORED_ROWS = 128  # Those that share one reference. The threads do not change it, since it decides the rounding.
+_SCORED_ROWS = 128  # The most in a block. The threads do not change it, since it decides the rounding.
 _TINY = 2.0**-126
 _ABOVE_ONE = 1 + 2.0**-23
 _CACHED_BYTES = 2**19  # Smaller panels stay in each core's own cache, in both directions.
@@ -149,21 +150,37 @@ def _add_terms(terms: Floats, tile: int, tiles: int, sign: float, start: int, re
 
 
 @allocating
-def _list_differences(states: Words, start: int, rows: int) -> Lists:
-    """List for each row what it adds to the majority's state, then for each what it lacks, and last that state."""
-    differences = np.empty((2 * rows + 1, states.shape[1]), np.uint32)
-    for tile in range(states.shape[1]):
-        votes = full(0)
-        for row in range(rows):
-            votes += from_bits(states[start + row, tile])
-        majority = bits_less(rows / 2, votes)
-        for row in range(rows):
-            differences[row, tile] = states[start + row, tile] & ~majority
-            differences[rows + row, tile] = majority & ~states[start + row, tile]
-        differences[2 * rows, tile] = majority
+def _list_differences(states: Words, start: int, rows: int, alike: int) -> Lists:
+    """List the majority's state in each run of `alike` rows, then what each row adds to it, then what each lacks."""
+    runs = -(-rows // alike)
+    differences = np.empty((runs + 2 * rows, states.shape[1]), np.uint32)
+    for run in range(runs):
+        members = range(run * alike, min((run + 1) * alike, rows))
+        for tile in range(states.shape[1]):
+            votes = full(0)
+            for row in members:
+                votes += from_bits(states[start + row, tile])
+            majority = bits_less((members.stop - members.start) / 2, votes)
+            differences[run, tile] = majority
+            for row in members:
+                differences[runs + row, tile] = states[start + row, tile] & ~majority
+                differences[runs + rows + row, tile] = majority & ~states[start + row, tile]
     lists = empty_lists(len(differences), states.shape[1])
     list_active(differences, np.int64(0), lists)
     return lists
+
+
+@inline
+def _add_differences(layer: Projection, tile: int, lists: Lists, alike: int, fields: Floats) -> None:
+    """Write the fields of one tile, from the lists of `_list_differences`."""
+    rows = len(fields)
+    runs = len(lists) - 2 * rows
+    bias = load(layer.bias, (tile * WIDTH,))
+    for run in range(runs):
+        shared = bias + layer.scale * sum_rows(layer.panels, tile, lists, run)
+        for row in range(run * alike, min((run + 1) * alike, rows)):
+            added = sum_rows(layer.panels, tile, lists, runs + row)
+            store(fields, (row,), shared + layer.scale * (added - sum_rows(layer.panels, tile, lists, runs + rows + row)))
 
 
 @teamed
@@ -171,6 +188,7 @@ def score(
     team: Team,
     layer: Projection,
     inputs: Words,
+    alike: int,
     outputs: Words,
     probabilities: Floats,
     draws: bool,
@@ -181,20 +199,25 @@ def score(
 
     Unless `probabilities` is empty it receives, as panels, those of the outputs.
 
-    Importance sampling scores many draws for one example, which differ in few units. So only the differences between
-    neighbouring rows and their majority are summed.
+    Importance sampling scores many draws for one example, which differ in few units. So within each run of `alike`
+    rows, only the differences from their majority are summed.
     """
-    blocks = -(-len(inputs) // _SCORED_ROWS)
-    for block in share(team, blocks):
-        start, stop = block_bounds(block, blocks, len(inputs))
-        rows = stop - start
-        lists = _list_differences(inputs, start, rows)
-        fields = empty_vectors(len(lists))
+    block_rows = _SCORED_ROWS - _SCORED_ROWS % min(alike, _SCORED_ROWS)
+    span = max(alike, block_rows)  # No block crosses the end of one of these.
+    blocks_a_span = -(-span // block_rows)
+    for block in share(team, -(-len(inputs) // span) * blocks_a_span):
+        first = block // blocks_a_span * span
+        start = first + block % blocks_a_span * block_rows
+        rows = min(block_rows, min(first + span, len(inputs)) - start)
+        if rows <= 0:
+            continue
+        lists = _list_differences(inputs, start, rows, alike)
+        fields = empty_vectors(rows)
         terms = empty_vectors(2 * rows)
         for tile in range(len(layer.panels)):
-            compute_fields(layer, tile, lists, fields)
+            _add_differences(layer, tile, lists, alike, fields)
             for row in range(rows):
-                field = load(fields, (row,)) - load(fields, (rows + row,)) + load(fields, (2 * rows,))
+                field = load(fields, (row,))
                 smaller = decay(field)
                 if len(probabilities):
                     store(

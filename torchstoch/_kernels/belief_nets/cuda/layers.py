@@ -95,7 +95,7 @@ class TritonLayer(Layer):
         self.write(inputs, states := self.empty(len(inputs)))
         return states
 
-    def log_prob(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+    def log_prob(self, inputs: Tensor, outputs: Tensor, alike: int = 1) -> Tensor:
         sums = self.zero_sums(len(inputs))
         self.run(sampling.score, inputs, check_states(outputs, len(self.bias), len(inputs)), sums)
         return sums.sum(0)
@@ -130,7 +130,7 @@ class CategoricalLayer(TritonLayer):
     def write(self, inputs: Tensor, states: Tensor | None, probabilities: Tensor | None = None) -> None:
         self.columns.choose(self.fields(inputs), states, probabilities)
 
-    def log_prob(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+    def log_prob(self, inputs: Tensor, outputs: Tensor, alike: int = 1) -> Tensor:
         activities = check_states(outputs, len(self.bias), len(inputs))[:, : len(self.bias)].float()
         return self.columns.units.log_prob(self.fields(inputs), activities).sum(1, dtype=torch.float64)
 

@@ -80,7 +80,7 @@ class TritonMachine(Machine):
         chains.replayer.repeat(lambda count: self.sweep(chains.visible, chains.hidden, count), sweeps)
         return chains.visible.clone()
 
-    def free_energy(self, visible: Tensor) -> Tensor:
+    def free_energy(self, visible: Tensor, alike: int = 1) -> Tensor:
         return -self.up.log_normalizer(visible) - self.down.dot(visible, self.down.bias)
 
     def hidden_free_energy(self, hidden: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class PlainLayer(Layer):
     def sample(self, inputs: Tensor) -> Tensor:
         return self.outputs.draw(self.fields(inputs), self.rng.generator)
 
-    def log_prob(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+    def log_prob(self, inputs: Tensor, outputs: Tensor, alike: int = 1) -> Tensor:
         return row_sums(self.outputs.log_prob(self.fields(inputs), outputs))
 
 
@@ -63,7 +63,7 @@ class PlainMachine(Machine):
             visible = self.down.sample(self.up.sample(visible))
         return visible
 
-    def free_energy(self, visible: Tensor) -> Tensor:
+    def free_energy(self, visible: Tensor, alike: int = 1) -> Tensor:
         visible_terms = self.units.statistic(visible) * self.down.bias + self.units.log_base(visible)
         hidden_terms = softplus(self.up.fields(visible))
         return -row_sums(visible_terms) - row_sums(hidden_terms)
