@@ -1,11 +1,13 @@
 """Train a deep belief net on MNIST, measure its likelihood, and draw its features and samples.
 
-Each layer is first trained as an RBM, and then all are trained together by up-down. After Ctrl-C or a kill,
-the same command with --resume goes on from the last checkpoint. Under torchrun, the processes share the training.
+Each layer is first trained as an RBM, and then all are trained together, on latents that are picked by their importance
+weights. After Ctrl-C or a kill, the same command with --resume goes on from the last checkpoint. Under torchrun, the
+processes share the training.
 """
 
 import argparse
 import copy
+import json
 import math
 import time
 import warnings
@@ -30,8 +32,17 @@ OPTIMIZERS: dict[str, Any] = {
     "auto-sgd": AutoSGD,
 }
 CHECKPOINTS = ("pretraining.checkpoint", "joint.checkpoint")
+# For the default optimizer and batch size, chosen on validation digits. Layers this narrow mix fast, so they gain more
+# from long steps and many of them than from many sweeps. A `precision` is that of a normal prior on each weight.
+TUNING: dict[str, Any] = {
+    "layers": {"steps": 7200, "precision": 3.0, "lr": 0.08, "gibbs_steps": 2},
+    "joint": {"share": 0.5, "precision": 1.2, "joint_lr": 0.015, "gibbs_steps": 2, "posterior_draws": 8},
+}
+BATCH_SIZE = 250
+MOST_EPOCHS_WITH_A_PRIOR = 30  # A longer run can memorise its rows, so `fit` is left to search for the decay.
+ROUGH_SCORES = 5
 PICTURES = 200
-SAMPLE_SWEEPS = 20_000
+SAMPLE_SWEEPS = 10_000
 SAMPLES_TITLE = f"Samples, each annealed over {SAMPLE_SWEEPS:,} sweeps from a mean of the data"
 
 History = list[dict[str, Any]]
@@ -41,8 +52,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = cli.parser("mnist-dbn", __doc__)
     add = parser.add_argument
     add("--hidden", type=cli.count(1), nargs="+", default=[200, 200, 200], help="units in each hidden layer")
-    add("--epochs", type=cli.count(1), help="passes for each layer; if not given, 19 on MNIST")
-    add("--joint-epochs", type=cli.count(0), help="passes of up-down; if not given, as many as --epochs")
+    add("--epochs", type=cli.count(1), help="passes for each layer; if not given, 30 on MNIST")
+    add("--joint-epochs", type=cli.count(0), help="passes of joint training; if not given, half of --epochs")
     add("--data", default="mnist", help=f"{', '.join(NAMED_DATA)}, or an IDX or .npy file of images")
     add("--test-data", type=Path, help="a file of test images; otherwise a seventh of a --data file is held out")
     add("--batch-size", type=cli.count(1), help="rows in each step; if not given, 250 for the default optimizer")
@@ -74,37 +85,64 @@ def load_data(arguments: argparse.Namespace) -> tuple[Tensor, Tensor]:
 
 
 def rough_likelihood(dbn: DBN, train: Tensor, epochs: int, seed: int, backend: str) -> Any:
-    """Return a callback that adds a quick estimate of the likelihood to about ten records of the history."""
+    """Return a callback that adds a quick estimate of the likelihood to a few records of the history."""
     probe = datasets.binarize(train[:: len(train) // 500 + 1], seed=0)
-    spacing = math.ceil(epochs / 100) * math.ceil(min(epochs, 100) / 10)  # The history has at most 100 records.
+    spacing = math.ceil(epochs / 100) * math.ceil(
+        min(epochs, 100) / ROUGH_SCORES
+    )  # The history has at most 100 records.
     settings: dict[str, Any] = {"seed": seed, "backend": backend, "progress": False}
 
     def callback(record: dict[str, Any]) -> dict[str, float]:
         if record["epoch"] % spacing and record["epoch"] < epochs:
             return {}
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # It is known to be rough.
-            estimate = log_likelihood(dbn, probe, chains=64, steps=2000, samples=50, **settings)
+            estimate = log_likelihood(dbn, probe, chains=64, steps=1000, samples=50, **settings)
         return {"training log-likelihood (rough)": estimate.value}
 
     return callback
 
 
+def tuning_of_run(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the tuning with which this run began. It is kept beside the checkpoints, so that `TUNING` may change."""
+    path = arguments.out / "tuning.json"
+    if arguments.resume and (arguments.out / CHECKPOINTS[0]).exists():
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    tuning = TUNING if arguments.optimizer == "default" and arguments.batch_size is None else {}
+    if cli.is_leader():
+        cli.write_json(path, tuning)
+    return tuning
+
+
+def settings_of(tuning: dict[str, Any], rows: int, epochs: int | None) -> tuple[dict[str, Any], dict[str, Any], float]:
+    """Return the arguments of `fit` for the layers and for the joint stage, and the ratio of their epochs."""
+    if not tuning:
+        return {"epochs": epochs}, {}, 1.0
+    layers, joint = dict(tuning["layers"]), dict(tuning["joint"])
+    steps = layers.pop("steps")
+    layers["epochs"] = epochs or max(1, round(steps * min(BATCH_SIZE, rows) / rows))
+    for stage in (layers, joint):
+        precision = stage.pop("precision")
+        stage["weight_decay"] = precision / rows if layers["epochs"] <= MOST_EPOCHS_WITH_A_PRIOR else None
+    return layers, joint, joint.pop("share")
+
+
 def train_dbn(dbn: DBN, train: Tensor, arguments: argparse.Namespace) -> tuple[DBN, list[History]]:
     """Train `dbn`, and return a copy from before joint training, with the history of each call of `fit`."""
-    settings = {
+    layers, joint, share = settings_of(tuning_of_run(arguments), len(train), arguments.epochs)
+    common = {
         "batch_size": arguments.batch_size,
         "optimizer": OPTIMIZERS[arguments.optimizer],
         "seed": arguments.seed,
         "backend": arguments.backend,
     }
     first, second = (arguments.out / name for name in CHECKPOINTS)
-    histories = [fit(dbn, train, epochs=arguments.epochs, joint_epochs=0, checkpoint=first, **settings)]
+    histories = [fit(dbn, train, joint_epochs=0, checkpoint=first, **layers, **common)]
     pretrained = copy.deepcopy(dbn)
-    epochs = histories[0][-1]["epoch"] if arguments.joint_epochs is None else arguments.joint_epochs
+    epochs = math.ceil(share * histories[0][-1]["epoch"]) if arguments.joint_epochs is None else arguments.joint_epochs
     if len(arguments.hidden) > 1 and epochs > 0:
         callback = rough_likelihood(dbn, train, epochs, arguments.seed, arguments.backend)
         histories.append(
-            fit(dbn, train, epochs=0, joint_epochs=epochs, checkpoint=second, callback=callback, **settings)
+            fit(dbn, train, epochs=0, joint_epochs=epochs, checkpoint=second, callback=callback, **joint, **common)
         )
     return pretrained, histories
 

@@ -11,7 +11,7 @@ import torch
 import torchstoch
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN, RBM, SigmoidBeliefNet
-from torchstoch.training import fit
+from torchstoch.training import PCD, fit
 
 FOLDER = Path(__file__).parent / "fixtures" / "format-2" / "models"
 EPOCHS = 60
@@ -66,3 +66,17 @@ def test_a_half_finished_run_goes_on_to_as_good_an_end(name, tmp_path):
     assert train(name, model := MODELS[name](), checkpoint=path, callback=new.append) == before + new
     assert len(new) == EPOCHS // 2
     assert log_likelihood(model, rows_for(name), seed=0).value > saved_likelihood(name) - 0.5
+
+
+def test_a_half_finished_loop_of_ones_own_goes_on():
+    saved = torch.load(FOLDER / "pcd.pt")
+    rbm = RBM(24, 3)
+    rbm.load_state_dict(saved["weights"])
+    before = log_likelihood(rbm, BITS).value
+    trainer = PCD(rbm, steps=200)
+    trainer.load_state_dict(saved["state"])
+    assert trainer.steps_taken == 100
+    for _ in range(100):
+        trainer.step(BITS)
+    trainer.finish()
+    assert log_likelihood(rbm, BITS).value > before

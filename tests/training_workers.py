@@ -6,7 +6,7 @@ from enumeration import randomised
 from torch.nn.parallel import DistributedDataParallel
 
 from torchstoch._kernels.belief_nets import select_backend
-from torchstoch._kernels.belief_nets.interface import Offsets, Step
+from torchstoch._kernels.belief_nets.interface import Offsets, RuleState, Step
 from torchstoch._processes import ProcessGroup
 from torchstoch._units import Weights
 from torchstoch.nn import DBN, RBM, ContrastiveDivergence, SigmoidBeliefNet
@@ -41,7 +41,7 @@ def one_step(backend, processes, part):
         gradient = learner.gradient(contrast, 0.01)
         return [*gradient.weights, *gradient.means]
     squares, offsets = Weights(*map(torch.zeros_like, weights)), Offsets(torch.zeros(40), torch.zeros(35))
-    learner.descend(contrast, squares, offsets, Step(0.1, 0.5, 0.5, 0.01, 0.1))
+    learner.descend(contrast, RuleState.undamped(squares, offsets), Step(0.1, 0.5, 0.5, 0.01, 0.1))
     return [each.detach() for each in (*weights, *squares, *offsets)]
 
 

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -45,9 +45,14 @@ def has_values(tensor: Tensor) -> bool:
     return tensor.untyped_storage().device.type != "meta"
 
 
+def are_finite(tensors: Iterable[Tensor]) -> bool:
+    """Say whether no entry is NaN or infinite, with one wait for the device."""
+    extremes = [end for tensor in tensors if has_values(tensor) for end in tensor.detach().aminmax()]
+    return not extremes or bool(torch.stack(extremes).isfinite().all())
+
+
 def check_finite(model: nn.Module) -> None:
-    extremes = (end for value in model.parameters() if has_values(value) for end in value.detach().aminmax())
-    if not all(map(math.isfinite, extremes)):
+    if not are_finite(model.parameters()):
         raise ValueError("model has NaN or infinite parameters; train a new one with a smaller step")
 
 

@@ -17,7 +17,6 @@ from ._console import write_utf8
 from ._data.columns.numbers import MARKS
 from ._data.columns.times import ORDERS
 from ._kernels.belief_nets import verdicts
-from ._processes import is_shared
 from ._progress import Bar
 from ._storage import folders
 from ._storage.files import PathLike, atomic_write
@@ -143,7 +142,7 @@ def check_gpu(device: torch.device) -> bool:
 
 def prepare_gpu(device: torch.device, backend: str = "auto") -> None:
     """Call `check_gpu` if this `backend` would be chosen by a verdict on `device`, and there is none yet."""
-    if device.type != "cuda" or backend != "auto" or is_shared() or verdicts.recorded(device):
+    if device.type != "cuda" or backend != "auto" or verdicts.recorded(device):
         return
     print("This GPU has not been checked with these versions, so that comes first.", file=sys.stderr)
     try:
@@ -213,8 +212,13 @@ def progress(items: Iterable[Any], label: str) -> Iterable[Any]:
 
 def write_metrics(folder: PathLike, metrics: Mapping[str, Any]) -> None:
     """Write `folder/metrics.json`, atomically. JSON has no NaN or infinity, so those become null."""
-    plain = json.loads(json.dumps(metrics), parse_constant=lambda _: None)
-    with atomic_write(Path(folder, folders.METRICS)) as file:
+    write_json(Path(folder, folders.METRICS), metrics)
+
+
+def write_json(path: PathLike, values: Mapping[str, Any]) -> None:
+    """Write `values` to `path`, as `write_metrics` does."""
+    plain = json.loads(json.dumps(values), parse_constant=lambda _: None)
+    with atomic_write(path) as file:
         file.write(json.dumps(plain, indent=2).encode() + b"\n")
 
 

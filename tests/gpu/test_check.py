@@ -20,7 +20,10 @@ from torchstoch._kernels.belief_nets.graphs import learners
 from torchstoch._kernels.belief_nets.graphs.machines import GraphMachine
 from torchstoch._kernels.belief_nets.replay import Tape
 from torchstoch._kernels.belief_nets.verdicts import FAILED, PASSED, SKIPPED, Verdict
+from torchstoch._processes import ProcessGroup
 from torchstoch.nn import RBM, SigmoidBeliefNet
+from torchstoch.training import _stages
+from torchstoch.training._distributed import common_backend
 from torchstoch.training._fused import FusedSteps
 
 
@@ -103,6 +106,11 @@ def blind_negatives(patch):
     )
 
 
+def unweighted_latents(patch):
+    propose = _stages.propose_latents
+    patch.setattr(_stages, "propose_latents", lambda *given: (propose(*given)[0], 0))
+
+
 @pytest.mark.parametrize(
     ("fault", "trial"),
     [
@@ -110,6 +118,7 @@ def blind_negatives(patch):
         (stale_step_size, "replays see the step size"),
         (biased_chains, "chains against enumeration"),
         (stuck_tape, "annealing against enumeration"),
+        (unweighted_latents, "picked latents against enumeration"),
         (short_blocks, "blocks against single sweeps"),
         (blind_negatives, "training draws against the plain path"),
         (forgotten_centering, "steps against the plain path"),
@@ -269,3 +278,18 @@ def test_a_card_without_kernels_gives_the_cpu_with_a_message(capsys):
         with pytest.raises(SystemExit):
             cli.parser("any", "").parse_args(["--device", "cuda"])
         assert "no kernel image" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"),
+    [
+        (["graphs", "triton", "torch"], "TritonBackend"),
+        (["graphs", "torch"], "GraphBackend"),
+        (["torch"], "PlainBackend"),
+    ],
+)
+def test_a_process_group_takes_the_fastest_path_that_is_proven_on_every_card(gpu, monkeypatch, others, expected):
+    pytest.importorskip("triton")
+    verdicts.record(gpu.device, {"torch": passed(9), "graphs": passed(5), "triton": passed(1)})
+    monkeypatch.setattr(ProcessGroup, "gather", lambda _, own: [own, others if isinstance(own, list) else own])
+    assert type(common_backend(ProcessGroup(size=2), RBM(3, 2, device="cuda"), "auto")).__name__ == expected

@@ -35,6 +35,24 @@ def test_a_dbns_estimate_and_bound_match_enumeration(sizes, backend):
     assert abs(bounds.mean() - bound) < MOST_STANDARD_ERRORS * bounds.std(ddof=1) / len(bounds) ** 0.5
 
 
+@pytest.mark.parametrize(("sizes", "classes"), [([5, 4, 3], 0), ([4, 3, 3, 4, 2], 0), ([4, 3, 3, 2], 2)])
+def test_annealing_the_latents_matches_enumeration_where_the_cheap_estimate_falls_short(sizes, classes, backend):
+    dbn, rows = randomised(DBN(sizes, classes=classes), scale=1.5), states(sizes[0])
+    truth = np.log(enumeration.marginal(dbn)).mean()
+    annealed = log_likelihood(dbn, rows, samples=100, latent_steps=60, seed=0, backend=backend)
+    cheap = log_likelihood(dbn, rows, samples=2, seed=0, backend=backend)
+    assert abs(annealed.value - truth) < MOST_STANDARD_ERRORS * annealed.stderr < (truth - cheap.value) / 2
+    assert cheap.bound < annealed.bound < annealed.value
+
+
+def test_annealing_the_latents_sums_over_missing_cells(backend):
+    dbn, rows = randomised(DBN([4, 3, 3, 2])), states(4)
+    known = np.tile([True, True, True, False], (len(rows), 1))
+    truth = np.log(enumeration.marginal(dbn).reshape(-1, 2).sum(1)).mean()
+    annealed = log_likelihood(dbn, rows, mask=known, samples=100, latent_steps=60, seed=0, backend=backend)
+    assert abs(annealed.value - truth) < MOST_STANDARD_ERRORS * annealed.stderr < 0.1
+
+
 def test_the_error_of_log_z_carries_over():
     rbm, data = randomised(RBM(30, 10), scale=0.5), torch.rand(50, 30).round()
     estimate = log_likelihood(rbm, data, method="ais", steps=300, seed=0)

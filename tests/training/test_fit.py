@@ -1,5 +1,6 @@
-import enumeration
 import copy
+
+import enumeration
 import numpy as np
 import pytest
 import scipy.sparse

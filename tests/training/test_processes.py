@@ -58,7 +58,7 @@ def test_ranks_agree_and_reach_the_likelihood_of_one_process(ranks, folder, shar
     assert abs(exact_likelihood(model) - mean) < enumeration.MOST_STANDARD_ERRORS * spread < 0.2
 
     assert not (folder / f"{shards}1.pt").exists()
-    chains = torch.load(folder / f"{shards}0.pt")["training"]["state"]["trainer"]["chains"]
+    chains = torch.load(folder / f"{shards}0.pt")["training"]["state"]["trainer"]["chains"]["hidden"]
     assert len(chains) == 250
     assert not torch.equal(*chains.chunk(2))
     with pytest.raises(ValueError, match=r"its (number of processes is 2, not 1|data is)"):

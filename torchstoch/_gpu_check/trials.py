@@ -18,6 +18,7 @@ from .._units import Weights
 from ..nn import DBN, RBM
 from ..optim import DampedAdam
 from ..training import PCD, fit
+from ..training._stages import Batch, JointStage
 
 _MOST_STANDARD_ERRORS = 6  # A sound path fails one of the few hundred comparisons about once in a million checks.
 _CHAINS = 20_000
@@ -96,6 +97,26 @@ def chains_against_enumeration(name: str, device: torch.device) -> None:
         jumps.follow(engine.draw(hidden[:3]))
         jumped = engine.to_tensor(jumps.jump(machine, machine.up.sample(chains)), rbm.n_hidden)
         _require_law("jumps between modes", jumped, hidden, log_weights.logsumexp(0))
+
+
+def picked_latents_against_enumeration(name: str, device: torch.device) -> None:
+    """Of two draws with the weights w and w′, the first is picked with probability w / (w + w′)."""
+    dbn = DBN([4, 3, 2])
+    for parameter in dbn.parameters():
+        parameter.normal_(0, 0.7)
+    row = torch.tensor([[1.0, 0.0, 1.0, 1.0]]).double()
+    latents, _, log_top = _enumerate(dbn.top)
+    up, down = dbn._stack().samplers(_reference())[0]
+    rows = row.expand(len(latents), -1)
+    log_proposal = up.log_prob(rows, latents)
+    log_weights = log_top.logsumexp(1) + down.log_prob(latents, rows) - log_proposal
+    log_law = log_proposal + ((log_weights[:, None] - log_weights).sigmoid() @ log_proposal.exp()).log()
+
+    engine = _engine(name, device)
+    stage = JointStage(dbn.to(device), engine)
+    stage.build_learners()
+    picked = stage.posterior(Batch(engine.draw(row.expand(_CHAINS, -1))), 2)[-1]
+    _require_law("the latents of joint training", engine.to_tensor(picked, latents.shape[1]), latents, log_law)
 
 
 def annealing_against_enumeration(name: str, device: torch.device) -> None:
@@ -183,6 +204,7 @@ def training_draws_against_the_plain_path(name: str, device: torch.device) -> No
         visible = engine.to_tensor(negatives.visible, width).cpu().double()
         _require_draws("visible draws", visible, _expected(reference.down, starts))
         _require_draws("hidden draws", engine.to_tensor(negatives.hidden, units), _expected(reference.up, visible))
+        _require_close("F(v)", learner.machine.free_energy(negatives.visible), reference.free_energy(visible), 0.02)
 
         engine.reseed(1)
         in_a_block = learner.advance(hidden.clone(), 2).visible
@@ -322,6 +344,7 @@ TRIALS = (
     replays_see_the_step_size,
     chains_against_enumeration,
     annealing_against_enumeration,
+    picked_latents_against_enumeration,
     blocks_against_single_sweeps,
     training_draws_against_the_plain_path,
     steps_against_the_plain_path,

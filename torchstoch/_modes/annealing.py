@@ -132,13 +132,13 @@ class Annealer:
         log_prior = base.shares.cpu().double().log()
 
         def log_own(sharpness: float) -> Tensor:
-            return _log_origins(scores, base, sharpness).gather(1, components[:, None])[:, 0]
+            return _log_origins(scores, log_prior, sharpness).gather(1, components[:, None])[:, 0]
 
         sharpness = max(_SHARPNESSES, key=lambda each: float(log_own(each).mean()))
         log_weights += (self._log_partitions(base) - log_prior)[components] + log_own(sharpness)
         # A component is weighed by its own chains, or if it has none, by the others' ends.
         is_own = one_hot(components, len(log_prior)).double()
-        log_fractions = torch.where(is_own.any(0), is_own.log(), _log_origins(scores, base, sharpness))
+        log_fractions = torch.where(is_own.any(0), is_own.log(), _log_origins(scores, log_prior, sharpness))
         log_shares = (log_weights[:, None] + log_fractions).logsumexp(0).log_softmax(0)
         return Particles(visible, components, log_weights, log_shares, sharpness)
 
@@ -148,7 +148,7 @@ class Annealer:
         P is the law of a forward run that chooses its component by the shares that `found` gave them. The variance
         that their noise adds to the mean log-weight is returned too.
         """
-        log_origins = _log_origins(self.affinities(starts, base), base, found.sharpness)
+        log_origins = _log_origins(self.affinities(starts, base), base.shares.cpu().double().log(), found.sharpness)
         choices = self.backend.uniform(len(starts)).cpu().double()
         components = (log_origins.exp().cumsum(1)[:, :-1] < choices[:, None]).sum(1)
         # A forward run ends with a sweep at the model, so its reversal begins with one.
@@ -179,6 +179,6 @@ def _betas(steps: int) -> Tensor:
     return 1 - torch.linspace(1, 0, steps + 1, dtype=torch.float64, device="cpu") ** _SCHEDULE_POWER
 
 
-def _log_origins(scores: Tensor, base: Base, sharpness: float) -> Tensor:
+def _log_origins(scores: Tensor, log_prior: Tensor, sharpness: float) -> Tensor:
     """Return log ρ, of shape (rows, components)."""
-    return (base.shares.cpu().double().log() + sharpness * scores).log_softmax(1)
+    return (log_prior + sharpness * scores).log_softmax(1)

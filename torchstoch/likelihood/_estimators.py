@@ -18,6 +18,9 @@ from ._likelihood import stack_log_likelihood
 from ._partition import stack_log_partition
 from ._request import Request
 
+_SAMPLES = 500
+_ANNEALED_SAMPLES = 4
+
 
 class _Estimator(NamedTuple):
     log_partition: Callable[[Any, Rows | None, Request], Estimate]
@@ -91,7 +94,8 @@ def log_likelihood(
     method: str = "auto",
     chains: int | None = None,
     steps: int | None = None,
-    samples: int = 500,
+    samples: int | None = None,
+    latent_steps: int = 0,
     seed: int | None = None,
     progress: bool = True,
     backend: str = "auto",
@@ -105,6 +109,9 @@ def log_likelihood(
     log Z, both are lower bounds in expectation, and `value` rises to the truth with `samples`. With labels in
     the top RBM, only the states of its label units that name one class are summed, so `value` stays below the truth.
 
+    With `latent_steps`, each w comes instead from AIS over all of a row's hidden units, labels included. That is far
+    tighter and slower, and shows how much the cheap estimate understates.
+
     For a SigmoidBeliefNet, w comes from AIS over each row's hidden units, by default 2 `chains` of 1,000 `steps`, and
     `value` rises to the truth with both. Hidden layers of up to 12 units are summed over exactly.
 
@@ -116,7 +123,9 @@ def log_likelihood(
         method: How to find log Z. See `log_partition`.
         chains: As for `log_partition`.
         steps: As for `log_partition`.
-        samples: For a DBN, the draws of the hidden layers for each row.
+        samples: For a DBN, the draws of the hidden layers for each row; by default 500, or with `latent_steps` 4.
+        latent_steps: For a DBN, the temperatures through which each draw is annealed, with a Gibbs sweep at each.
+            A few hundred suit a net of MNIST.
         seed: As for `log_partition`.
         progress: As for `log_partition`.
         backend: As for `RBM.gibbs`.
@@ -126,8 +135,11 @@ def log_likelihood(
         >>> round(estimate.value), estimate.stderr, estimate.per_example.shape
         (-7, 0.0, torch.Size([10]))
     """
-    request = _request(model, backend, seed, method=method, chains=chains, steps=steps, progress=progress)
-    request = request._replace(samples=check_count("samples", samples, 2))
+    latent_steps = check_count("latent_steps", latent_steps, 0)
+    usual_samples = _ANNEALED_SAMPLES if latent_steps else _SAMPLES
+    samples = usual_samples if samples is None else check_count("samples", samples, 2)
+    settings = {"method": method, "chains": chains, "steps": steps, "progress": progress}
+    request = _request(model, backend, seed, **settings, samples=samples, latent_steps=latent_steps)
     if mask is not None:
         check_row_order(data, "mask")
     rows = model._rows(data, mask=mask)
@@ -151,6 +163,6 @@ def _request(model: BeliefNet, backend: str, seed: int | None, **settings: Any) 
     check_model(model)
     check_finite(model)
     seed = resolve_seed(seed)
-    engine = model._backend(backend)
+    engine = model._backend(backend, infers=bool(settings.get("latent_steps")))
     engine.reseed(derive_seed(seed, "likelihood"))
     return Request(engine, seed, **settings)

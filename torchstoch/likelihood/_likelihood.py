@@ -13,6 +13,7 @@ from .._seeds import derive_seed
 from ..nn import DBN, RBM
 from ..nn._stack import propose_latents
 from . import _gaps
+from ._annealed_latents import LatentAnnealer
 from ._estimate import Estimate, log_mean_exp
 from ._kept import kept_log_partition
 from ._partition import stack_log_partition
@@ -43,8 +44,11 @@ def unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> tu
     has_missing = rows.known is not None
     samples = request.samples if layers else _gaps.CHAINS if has_missing else 1
     generator = torch.Generator(backend.device).manual_seed(derive_seed(request.seed, "gaps"))
+    annealer = LatentAnnealer(stack, backend) if layers and request.latent_steps else None
 
     def log_weights(picks: Tensor, repeats: int) -> Tensor:
+        if annealer is not None:
+            return annealer.log_weights(rows, picks, repeats, request.latent_steps)
         states = backend.repeat(rows.draw(backend, picks), repeats)
         result = torch.zeros(len(states), dtype=widest_float(backend.device), device=backend.device)
         if has_missing and layers:
@@ -67,7 +71,8 @@ def unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> tu
 
     results = []
     entries = _CUDA_CHUNK_ENTRIES if backend.device.type == "cuda" else _CHUNK_ENTRIES
-    capacity = max(_gaps.CHAINS, entries // (8 if has_missing else 1) // max(model._widths()))
+    is_slow = has_missing or annealer is not None
+    capacity = max(_gaps.CHAINS, entries // (16 if is_slow else 1) // max(model._widths()))
     is_quiet = not request.progress
     with Bar(desc="likelihood", total=len(rows), unit="row", delay=1, leave=False, disable=is_quiet) as bar:
         for picks in torch.arange(len(rows), device="cpu").split(max(1, capacity // samples)):

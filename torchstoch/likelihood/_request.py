@@ -15,3 +15,4 @@ class Request(NamedTuple):
     steps: int | None
     progress: bool
     samples: int = 1
+    latent_steps: int = 0

@@ -128,9 +128,9 @@ class BeliefNet(nn.Module, ABC):
         if has_values(self._like):
             check_room(f"count={count:,}", size, self._like.device, "draw fewer at a time, in several calls")
 
-    def _backend(self, name: str, generator: torch.Generator | None = None) -> Backend:
+    def _backend(self, name: str, generator: torch.Generator | None = None, infers: bool = False) -> Backend:
         self._check()
-        return select_backend(name, self._like, generator, self._units, self._infers)
+        return select_backend(name, self._like, generator, self._units, infers or self._infers)
 
     def _as_visible(self, values: Any, name: str = "visible", may_stall: bool = False) -> Tensor:
         if self.schema is not None and is_frame(values):

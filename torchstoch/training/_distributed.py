@@ -3,6 +3,8 @@
 from typing import Any
 
 from .._data.rows import Rows
+from .._kernels.belief_nets import proven_paths
+from .._kernels.belief_nets.interface import Backend
 from .._processes import ProcessGroup
 from ..nn._belief_net import BeliefNet
 
@@ -13,6 +15,19 @@ def check_alike(processes: ProcessGroup, arguments: dict[str, Any]) -> None:
     for name in arguments:
         if len(values := sorted({str(each[name]) for each in gathered})) > 1:
             raise ValueError(f"{name} differs between the processes, {' and '.join(values)}; make the same call in all")
+
+
+def common_backend(processes: ProcessGroup, model: BeliefNet, name: str) -> Backend:
+    """Return the back end of a shared run. Each lays its gradient out in its own way, so all must take the same.
+
+    For "auto" on GPUs that is the leader's fastest among those that are proven on every card.
+    """
+    if name == "auto" and processes.size > 1 and model._like.is_cuda and not model._infers:
+        proven = processes.gather(proven_paths(model._like, model._units))
+        name = next(path for path in proven[0] if all(path in paths for paths in proven))
+    engine = model._backend(name)
+    check_alike(processes, {"backend": type(engine).__name__})
+    return engine
 
 
 def share_weights(processes: ProcessGroup, model: BeliefNet) -> None:

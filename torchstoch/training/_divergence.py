@@ -4,8 +4,10 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .._checks import are_finite
 from .._warn import warn
 from ._source import Source
 from ._trainer import Trainer
@@ -34,7 +36,8 @@ class Safeguard:
 
     def _keep(self) -> None:
         self.step = self.trainer.steps
-        self.weights: list[Tensor] = [each.detach().clone() for each in self.trainer.parameters if self.may_retreat]
+        kept = [each.detach() for each in self.trainer.parameters]
+        self.weights: list[Tensor] = list(torch._foreach_mul(kept, 1)) if self.may_retreat else []
 
     def state_dict(self) -> dict[str, Any]:
         weights = [each.cpu() for each in self.weights]
@@ -56,7 +59,7 @@ class Safeguard:
         trainer = self.trainer
         stage = trainer.stage
         least = stage.units.frozen(stage.backend.cast).least_pseudo_likelihood(stage.weights[0].weight.shape[1])
-        is_finite = pseudo_likelihood > least and all(each.detach().sum().isfinite() for each in trainer.parameters)
+        is_finite = pseudo_likelihood > least and are_finite(trainer.parameters)
         fall = self.best_score - pseudo_likelihood
         has_collapsed = is_comparable and fall > _COLLAPSE * stage.model.sizes[stage.depth]
         if (has_collapsed or not is_finite) and self.may_retreat and self.retreats < _MOST_RETREATS:

@@ -11,7 +11,7 @@ from ..nn import DBN, RBM, SigmoidBeliefNet
 from ..nn._belief_net import JOINT
 from ._checkpoint import Checkpoint
 from ._descent import Descent
-from ._distributed import check_alike, share_out
+from ._distributed import check_alike, common_backend, share_out
 from ._inputs import check_trainable, training_rows, validation_rows, weigh
 from ._run import Callback, MakeOptimizer, Record, Run
 from ._sbn.run import Gibbs
@@ -49,9 +49,9 @@ def fit(
 ) -> list[Record]:
     """Train `model` in place, one layer at a time and then all together.
 
-    An RBM or a DBN learns by centered persistent contrastive divergence, and is left at its averaged
-    weights. In a DBN's joint stage, all layers learn from latents that are resampled by their importance weights. Each step is that of `PCD`. The biases of a new model are first set from the data; otherwise training goes
-    on from the model as it is.
+    An RBM or a DBN learns by centered persistent contrastive divergence, and is left at its averaged weights. In a
+    DBN's joint stage, all layers learn from latents that are picked by their importance weights. Each step is that of
+    `PCD`. The biases of a new model are first set from the data; otherwise training goes on from the model as it is.
 
     The rows are clustered first. Now and then, and at the end, annealing weighs the model's modes, and their shares
     are corrected to the data's. The model keeps a summary for `sample` and `log_likelihood`: at most 32 means, each of
@@ -156,12 +156,12 @@ def fit(
         if value is not None and name in plan.unsupported:
             raise ValueError(f"{name} does not apply to a {model._kind}, {plan.reason}; leave it out")
 
-    engine = model._backend(backend)
     rows = training_rows(model, data, labels, mask)
     if rows.known is not None and "mask" in plan.unsupported:
         raise ValueError(f"data has empty cells, which a {model._kind} cannot be trained on; use an RBM or a DBN")
     held_out = validation_rows(model, validation, validation_mask)
-    processes = ProcessGroup.join(engine.device) if distributed else ProcessGroup()
+    processes = ProcessGroup.join(model._like.device) if distributed else ProcessGroup()
+    engine = common_backend(processes, model, backend)
     optional = {"checkpoint": checkpoint, "validation": validation, "mask": rows.known, "sample_weight": sample_weight}
     check_alike(processes, {name: "left out" if value is None else "given" for name, value in optional.items()})
     if sample_weight is not None:

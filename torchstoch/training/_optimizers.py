@@ -110,6 +110,22 @@ def start_training(optimizer: Optimizer) -> None:
 
 
 @contextmanager
+def own_average(optimizer: Any) -> Iterator[None]:
+    """Do as `best_weights` does for the library's own wrapper. Nobody else can write, so it needs no checksums."""
+    pairs = [(each.detach(), average) for each, average in optimizer._rebuilt_averages() if average is not None]
+    if not pairs:
+        yield
+        return
+    parameters, averages = map(list, zip(*pairs, strict=True))
+    iterate = torch._foreach_mul(parameters, 1)
+    torch._foreach_copy_(parameters, averages)
+    try:
+        yield
+    finally:
+        torch._foreach_copy_(parameters, iterate)
+
+
+@contextmanager
 def best_weights(optimizer: Optimizer, parameters: list[Tensor]) -> Iterator[None]:
     """Within this block the parameters hold the optimizer's average, if it has one, and afterwards the same bits."""
     averaging: Any = optimizer

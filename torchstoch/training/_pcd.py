@@ -18,7 +18,7 @@ from .._warn import warn
 from ..nn import DBN, RBM
 from ..nn._belief_net import JOINT, layer_stage
 from ._correction import warn_of_modes
-from ._distributed import share_weights
+from ._distributed import common_backend, share_weights
 from ._divergence import Safeguard
 from ._edits import EditWatch
 from ._finish import finish
@@ -102,7 +102,8 @@ class PCD:
         check_trainable(model)
         if model._plan != RBM._plan:
             raise ValueError(f"model is a {model._kind}, which does not learn by contrastive divergence; use fit")
-        engine = model._backend(backend)
+        processes = ProcessGroup.join(model._like.device) if distributed else ProcessGroup()
+        engine = common_backend(processes, model, backend)
         if optimizer is not None:
             refuse_with_optimizer(lr=lr, eta=eta)
         elif model._like.dtype != engine.dtype:
@@ -120,7 +121,7 @@ class PCD:
         )
         eta = ETA if eta is None else check_number("eta", eta, at_least=1)
 
-        engine.processes = ProcessGroup.join(engine.device) if distributed else ProcessGroup()
+        engine.processes = processes
         share_weights(engine.processes, model)
         self._seed = engine.processes.from_leader(lambda: resolve_seed(seed))
         self.stage = _choose_stage(model, stage)

@@ -265,7 +265,7 @@ class JointStage(Stage):
         layers = [(self._statistics(*each),) for each in zip(states, self.model._widths(), units, strict=False)]
         return [*super()._activities(states), *layers[:-1], *layers[1:]]
 
-    def _posterior(self, batch: Batch, draws: int) -> list[States]:
+    def posterior(self, batch: Batch, draws: int) -> list[States]:
         """Do as `_ascend` does, by sampling-importance-resampling. Nothing here reads from the device."""
         backend = self.backend
         rows = len(batch.data)
@@ -290,7 +290,7 @@ class JointStage(Stage):
 
     def comparisons(self, batch: Batch, advance: Callable[[], Negatives], draws: int) -> Iterator[Comparison]:
         depth = self.depth
-        states = self._posterior(batch, draws)
+        states = self.posterior(batch, draws)
         for index in range(depth):
             yield Comparison(1 + depth + index, states[index + 1], states[index])
         negatives = advance()

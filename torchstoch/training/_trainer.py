@@ -15,14 +15,16 @@ from .._modes.clusters import Clustering
 from ..optim import DampedAdam, PolyakAveraging
 from ._chains import Chains
 from ._fused import FusedSteps, Moves, can_fuse
-from ._optimizers import best_weights, centered_rule, check_optimizer, start_training
+from ._optimizers import best_weights, centered_rule, check_optimizer, own_average, start_training
 from ._schedule import BLOCK_STEPS, Schedule, crosses
 from ._source import Source
 from ._stages import Batch, Comparison, Stage
 from ._start import Start
 
 _OFFSET_WEIGHT = 0.1  # That of a batch in the running means on which the rule is centered.
-_EARLY_STEPS = 512  # The principal axes turn fast at first. After so many steps they are observed a quarter as often.
+# The principal axes turn fast at first. Later they are observed after each quarter of the steps so far, or sooner.
+_EARLY_STEPS = 512
+_LONGEST_PERIOD = 512
 
 
 class Trainer:
@@ -135,7 +137,7 @@ class Trainer:
         """Say whether `observe` is due before the next `count` steps."""
         if not isinstance(self._rule, DampedAdam):
             return False
-        period = BLOCK_STEPS * (1 if self.steps < _EARLY_STEPS else 4)
+        period = BLOCK_STEPS if self.steps < _EARLY_STEPS else min(2 ** self.steps.bit_length() // 8, _LONGEST_PERIOD)
         is_blind = not self._rule._is_observed(self.parameters[0])
         return is_blind or crosses(range(self.steps - 1, self.steps + count - 1), period)
 
@@ -282,7 +284,8 @@ class Trainer:
     def averaged(self) -> Iterator[None]:
         """Within this block the model holds the optimizer's average, if it keeps one, and is whole."""
         try:
-            with best_weights(self.optimizer, self.parameters):
+            is_own = self.has_default_optimizer
+            with own_average(self.optimizer) if is_own else best_weights(self.optimizer, self.parameters):
                 self.stage.complete(self.clustering)
                 yield
         finally:

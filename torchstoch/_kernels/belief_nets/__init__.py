@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..._checks import check_choice
-from ..._processes import is_shared
 from ..._units import BINARY, Units
 from ..._units.gaussian import GaussianUnits
 from ..._warn import warn
@@ -39,7 +38,7 @@ def select_backend(
 
         return RealBackend(like.device, dtype, generator)
     if name == "auto" and like.is_cuda and not infers:
-        name = _fastest_proven(like.device, dtype, visible)
+        name = proven_paths(like, visible)[0]
     elif name == "auto":
         name = "numba" if suits_numba and _supports("numba", visible) else "torch"
     if name == "torch":
@@ -65,16 +64,16 @@ def select_backend(
     return NumbaBackend(generator)
 
 
-def _fastest_proven(device: torch.device, dtype: torch.dtype, visible: Units) -> str:
-    # The check proves nothing of many processes, which must also choose alike. Nor can a tracer follow it, and
-    # a tracer's tensors may be on a GPU that is not there.
-    if torch.compiler.is_compiling() or is_shared() or not torch.cuda.is_available():
-        return "torch"
-    found = verdicts.recorded(device)
+def proven_paths(like: Tensor, visible: Units) -> list[str]:
+    """Return the back ends that may serve a model on a GPU, the fastest first. The plain one is always among them."""
+    # A tracer cannot follow the others, and its tensors may be on a GPU that is not there.
+    if torch.compiler.is_compiling() or not torch.cuda.is_available():
+        return ["torch"]
+    found = verdicts.recorded(like.device)
     if not found:
         _advise_check()
-    suits_triton = dtype == torch.float32 and _supports("triton", visible)
-    return next((name for name in verdicts.fastest_first(found) if name != "triton" or suits_triton), "torch")
+    suits_triton = torch.promote_types(like.dtype, torch.float32) == torch.float32 and _supports("triton", visible)
+    return [*(name for name in verdicts.fastest_first(found) if name != "triton" or suits_triton), "torch"]
 
 
 def _warn_if_failed(name: str, device: torch.device) -> None:

@@ -20,7 +20,7 @@ LONGEST = 32
 
 # A capture costs the host more than running the steps would. So a graph of so many steps is made only for work that
 # comes to at least so many.
-_LEAST_USE = MappingProxyType({LONGEST: 1024, 8: 128, 1: 16})
+_LEAST_USE = MappingProxyType({LONGEST: 256, 8: 32, 1: 16})
 
 _least_use: ContextVar[Mapping[int, int]] = ContextVar("least use", default=_LEAST_USE)
 

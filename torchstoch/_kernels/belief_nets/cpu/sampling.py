@@ -180,7 +180,9 @@ def _add_differences(layer: Projection, tile: int, lists: Lists, alike: int, fie
         shared = bias + layer.scale * sum_rows(layer.panels, tile, lists, run)
         for row in range(run * alike, min((run + 1) * alike, rows)):
             added = sum_rows(layer.panels, tile, lists, runs + row)
-            store(fields, (row,), shared + layer.scale * (added - sum_rows(layer.panels, tile, lists, runs + rows + row)))
+            store(
+                fields, (row,), shared + layer.scale * (added - sum_rows(layer.panels, tile, lists, runs + rows + row))
+            )
 
 
 @teamed
