@@ -116,6 +116,7 @@ def sample(
     *,
     given: Mapping[Any, Any] | None = None,
     seed: int | None = None,
+    steps: int | None = None,
     progress: bool = True,
 ) -> Any:
     """Return `count` new rows as a pandas frame, in the table's own labels and keeping its rules.
@@ -125,9 +126,11 @@ def sample(
         count: The number of rows.
         given: Cells that all the rows have, by the names of their columns. The others are drawn given those.
         seed: For a repeatable result; by default one is drawn from PyTorch's global generator.
+        steps: The length of the chains. Raise it if a warning says so.
         progress: Show a bar for work that takes over a second.
     """
-    return sample_frame(model, schema_of(model), check_count("count", count), given or {}, resolve_seed(seed), progress)
+    count = check_count("count", count)
+    return sample_frame(model, schema_of(model), count, given or {}, resolve_seed(seed), steps, progress)
 
 
 def impute(
@@ -136,6 +139,7 @@ def impute(
     *,
     draw: bool = False,
     seed: int | None = None,
+    steps: int | None = None,
     name: str = "data",
     progress: bool = True,
 ) -> Any:
@@ -148,8 +152,9 @@ def impute(
         frame: The table, whose empty cells are gaps.
         draw: Give each gap a random draw, and not its likeliest category or its expected value.
         seed: For a repeatable result; by default one is drawn from PyTorch's global generator.
+        steps: The length of the chains. Raise it if a warning says so.
         name: What messages call the table.
         progress: Show a bar for work that takes over a second.
     """
-    filler = GapFiller(model, schema_of(model), draw, resolve_seed(seed), progress)
+    filler = GapFiller(model, schema_of(model), draw, resolve_seed(seed), steps, progress)
     return with_cells(frame, filler.new_cells(frame, name))

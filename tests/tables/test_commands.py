@@ -17,6 +17,8 @@ from matplotlib.image import imread
 import torchstoch
 from torchstoch import alignments, cli, tables
 from torchstoch._commands import train
+from torchstoch._data.columns.cells import Options
+from torchstoch._data.reading.tables import TableFile
 from torchstoch.likelihood import log_likelihood
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -204,6 +206,56 @@ def test_a_workbook_comes_back_as_one(run):
     filled = pd.read_excel("new/imputed.xlsx", header=2).iloc[:, 1:]
     assert filled.notna().all(axis=None)
     assert ((filled == frame) | frame.isna()).all(axis=None)
+
+
+def test_no_formula_of_a_workbook_is_lost_in_silence(run):
+    book = openpyxl.Workbook()
+    for row in [["a", "b"], *([n % 3, n % 2] for n in range(30)), [1, "=A32*2"]]:
+        book.active.append(row)
+    book.save("table.xlsx")
+    with pytest.warns(UserWarning, match="cell B32 of table.xlsx has a formula with no stored result"):
+        file = TableFile.read(Path("table.xlsx"), Options(), None, None)
+    with pytest.warns(UserWarning, match="has the results of the 1 formulas in table.xlsx"):
+        file.copy(Path("new.xlsx"), {})
+
+
+def test_a_model_remembers_the_words_for_gaps(run):
+    Path("a.csv").write_text("x,y\n" + "".join(f"{n % 40 if n % 10 else -999},{n % 2}\n" for n in range(200)))
+    schema = tables.infer_schema(tables.read("a.csv", missing="-999"))
+    torchstoch.save(randomised(tables.build_model(schema, 3), scale=0.3), "model.pt")
+    assert "20 gaps are filled" in run("impute model.pt a.csv --out new")
+    assert "-999" not in Path("new/imputed.csv").read_text()
+    run("score model.pt a.csv --out new")
+    assert pd.read_csv("new/scores.csv")["gaps"].sum() == 20
+
+
+def test_truth_values_match_after_a_spreadsheet_has_saved_them(run):
+    Path("a.csv").write_text("x,y\n" + "".join(f"{n % 3 == 0},{n % 2}\n" for n in range(60)))
+    schema = untrained("a.csv").schema
+    Path("b.csv").write_text(Path("a.csv").read_text().replace("True", "TRUE").replace("False", "FALSE") + ",1\n")
+    assert schema.encode(tables.read("b.csv")).values[:60].equal(schema.encode(tables.read("a.csv")).values)
+    run("impute model.pt b.csv --out new")
+    assert rows_of("new/imputed.csv")[-1][0] in ("TRUE", "FALSE")
+    run("sample model.pt --count 5 --given x=TRUE --out new")
+    assert {row[0] for row in rows_of("new/samples.csv")[1:]} == {"True"}
+
+
+@pytest.mark.parametrize(
+    ("command", "method"),
+    [("sample model.pt", "sample"), ("sample model.pt --given x=1", "impute"), ("impute model.pt a.csv", "impute")],
+)
+def test_commands_take_the_steps_that_warnings_ask_for(run, monkeypatch, command, method):
+    Path("a.csv").write_text("x,y\n" + "0,1\n1,0\n1,\n" * 10)
+    kind = type(untrained("a.csv"))
+    real, steps = getattr(kind, method), []
+
+    def spy(*arguments, **options):
+        steps.append(options["steps"])
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(kind, method, spy)
+    run(f"{command} --steps 7 --out new")
+    assert set(steps) == {7}
 
 
 def test_impute_keeps_insertions_and_letters_that_are_not_in_the_alphabet(run):

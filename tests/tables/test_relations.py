@@ -1,5 +1,7 @@
 """What samples and filled gaps keep of the relations between columns."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -159,3 +161,28 @@ def test_the_defaults_keep_a_close_relation_between_numbers():
     line = np.polyfit(filled["x"], filled["y"], 1)
     assert line[0] == pytest.approx(2, abs=0.07)
     assert 0.48 < np.std(filled["y"] - np.polyval(line, filled["x"])) < 0.56
+
+
+def test_times_that_follow_others_still_do(tmp_path):
+    rng = np.random.default_rng(0)
+    days = np.cumsum([rng.integers(700, size=600), rng.integers(1, 13, 600), rng.integers(0, 5, 600)], 0)
+    names = ["ordered", "sent", "arrived"]
+    frame = pd.DataFrame(dict(zip(names, days.astype("M8[D]").astype("M8[s]"), strict=True)))[names[::-1]]
+    frame["other"] = rng.integers(700, size=600).astype("M8[D]").astype("M8[s]")
+    model = tables.build_model(frame, 3)
+    torchstoch.save(model, tmp_path / "model.pt")
+    model = torchstoch.load(tmp_path / "model.pt")
+    assert model.schema == tables.infer_schema(frame)
+    assert "'sent' follows 'ordered'; 'arrived' follows 'sent'" in str(model.schema)
+    assert len(model.schema.spans) == 2
+
+    holes = frame.mask(rng.integers(3, size=(600, 1)) == np.arange(4))
+    filled = [tables.impute(model, holes, draw=draw, seed=0) for draw in (False, True)]
+    given = tables.sample(model, 200, given={"arrived": "1971-01-01"}, seed=0)
+    assert (given["arrived"] == "1971-01-01").all()
+    assert all(((each == holes) | holes.isna()).all(axis=None) for each in filled)
+    for rows in (tables.sample(model, 500, seed=0), given, *filled):
+        first, second = ((rows[end] - rows[start]).dt.days for start, end in pairwise(names))
+        assert first.between(1, 12).all()
+        assert second.between(0, 4).all()
+        assert 5.5 < first.mean() < 7.5

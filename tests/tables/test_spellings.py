@@ -176,6 +176,44 @@ def test_numbers_with_units_do_not_become_categories():
         column([f"{n % 100} kg" for n in range(1000)])
 
 
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([*(str(n % 100) for n in range(1000)), "05"], "row 1000, .* has '05', so the column is read as 101 categ"),
+        ([f"Rs {n % 100}" for n in range(1000)], "has 'Rs 0', so the column is read as 100 categories"),
+        ([f"Sept {n % 30 + 1}, 2019" for n in range(300)], "has 'Sept 1, 2019', so the column is read as 30 categ"),
+        ([*(f"{n % 4},5" for n in range(100)), "x"], "has 'x' among numbers"),
+        ([*(str(n % 15) for n in range(300)), "x", "y"], "has 'x' among numbers"),
+        ([f"name{n // 3}" for n in range(300)], r"in 100% of its cells, which all become '\(other\)'.*--keep-rare"),
+    ],
+)
+def test_no_column_loses_its_order_or_most_of_its_labels_in_silence(cells, message):
+    with pytest.warns(UserWarning, match=message):
+        column(cells)
+
+
+def test_codes_too_long_for_a_float_are_not_merged():
+    cells = [str(10**17 + n % 10) for n in range(100)]
+    with pytest.raises(ValueError, match=r"10 different values.*categorical"):
+        column(cells)
+    assert len(tables.infer_schema(pd.DataFrame({"x": cells}), kinds={"x": "categorical"}).columns[0].labels) == 10
+
+
+@pytest.mark.parametrize(
+    ("cell", "word", "is_gap"),
+    [
+        ("-999.0", "-999", True),
+        ("-999,00", "-999", True),
+        ("9999-12-31 00:00:00", "9999-12-31", True),
+        ("99.000", "99", False),
+        ("990", "99", False),
+    ],
+)
+def test_a_word_for_gaps_names_its_value_with_idle_zeros_too(tmp_path, cell, word, is_gap):
+    (tmp_path / "a.csv").write_text(f"x;y\n{cell};a\n")
+    assert (not Table(tables.read(tmp_path / "a.csv", missing=word), "").cells(0).present) == is_gap
+
+
 def test_words_for_gaps_look_alikes_and_codes(cases):
     schema = tables.infer_schema(frame := tables.read(cases / "r-na.csv"))
     assert schema.columns[0].labels == ("no", "yes")

@@ -19,6 +19,12 @@ def parser_for_model(name: str, description: str | None) -> argparse.ArgumentPar
     return parser
 
 
+def add_chain_flags(parser: argparse.ArgumentParser) -> None:
+    """For a command that draws: its seed is fresh unless given, and warnings may ask for more steps."""
+    parser.add_argument("--steps", type=cli.count(1), help="the length of the chains; raise it if a warning says so")
+    parser.set_defaults(seed=None)
+
+
 def fresh_seed(given: int | None) -> int:
     """Return the seed of a command that draws, and print it so that the run can be repeated."""
     seed = secrets.randbelow(10**9) if given is None else given

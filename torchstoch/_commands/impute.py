@@ -18,7 +18,7 @@ from .._data.reading.tables import suffix_of_copy, write_frame
 from .._data.reading.text import bare_suffix
 from .._tabular.gaps import GapFiller
 from ..serialization import load
-from ._files import fresh_seed, parser_for_model, read_table, report_formulas, result_path
+from ._files import add_chain_flags, fresh_seed, parser_for_model, read_table, report_formulas, result_path
 
 
 def fill_table(arguments: argparse.Namespace, filler: GapFiller) -> tuple[int, Path]:
@@ -61,10 +61,10 @@ def main() -> None:
     parser = parser_for_model("impute", __doc__)
     cli.add_file_flags(parser)
     parser.add_argument("--draw", action="store_true", help="fill with random draws, and not with best guesses")
-    parser.set_defaults(seed=None)
+    add_chain_flags(parser)
     arguments = parser.parse_args()
     model = load(arguments.model, device=arguments.device)
     seed = fresh_seed(arguments.seed) if arguments.draw else arguments.seed or 0
-    filler = GapFiller(model, tables.schema_of(model), arguments.draw, seed, progress=True)
+    filler = GapFiller(model, tables.schema_of(model), arguments.draw, seed, arguments.steps, progress=True)
     count, target = (fill_alignment if alignments.is_alignment(arguments.file) else fill_table)(arguments, filler)
     print(f"{count:,} gaps are filled in {target}")

@@ -9,7 +9,7 @@ from .. import alignments, cli, tables
 from .._data.reading.tables import write_frame
 from .._data.reading.text import MOST_CELLS
 from ..serialization import load
-from ._files import fresh_seed, parser_for_model, report_formulas, result_path
+from ._files import add_chain_flags, fresh_seed, parser_for_model, report_formulas, result_path
 
 
 def _given_cells(pairs: list[str], schema: tables.Schema) -> dict[str, str]:
@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--count", type=cli.count(1), default=1000, help="how many to draw")
     add("--given", nargs="+", action="extend", default=[], metavar="COLUMN=VALUE", help="cells that all the rows have")
-    parser.set_defaults(seed=None)
+    add_chain_flags(parser)
     return parser.parse_args()
 
 
@@ -44,7 +44,7 @@ def main() -> None:
         raise ValueError(f"--count {arguments.count} is over the limit of {MOST_CELLS:,} cells; draw them in parts")
 
     given = _given_cells(arguments.given, schema)
-    frame = tables.sample(model, arguments.count, given=given, seed=fresh_seed(arguments.seed))
+    frame = tables.sample(model, arguments.count, given=given, seed=fresh_seed(arguments.seed), steps=arguments.steps)
     if schema.is_alignment:
         names = [f"sample_{number + 1}" for number in range(len(frame))]
         alignments.write(path, schema.encode(frame).values, schema, names)

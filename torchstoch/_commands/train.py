@@ -32,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     cli.add_file_flags(parser)
     add("--hidden", type=cli.count(1), nargs="+", help="units in each hidden layer; if not given, chosen for one layer")
-    add("--epochs", type=cli.count(1), help="passes over the rows; if not given, enough for about 6,000 steps")
+    add("--epochs", type=cli.count(1), help="passes over the rows; if not given, as many as fit takes")
     add("--lr", type=float, help="the largest step of a weight; if not given, that of fit")
     add("--weight-decay", type=float, help="the L2 penalty; if not given, it is chosen to suit the data")
     add("--held-out", type=float, default=0.1, help=f"the fraction of the rows to test on, up to {MOST_HELD_OUT:,}")

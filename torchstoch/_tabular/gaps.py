@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from .._data.columns.column import Column
 from .._data.columns.filling import spelled_like
 from .._data.columns.schema import Schema
+from .._data.columns.spans import keep_spans, places_of
 from .._progress import Bar
 from .._seeds import derive_seed
 from ..nn import DBN, RBM
@@ -27,11 +28,14 @@ _NEVER = 30.0  # Nats.
 class GapFiller:
     """Finds new cells for the gaps of a frame: each a random draw, or the likeliest label or the expected value."""
 
-    def __init__(self, model: RBM | DBN, schema: Schema, draws: bool, seed: int, progress: bool) -> None:
+    def __init__(
+        self, model: RBM | DBN, schema: Schema, draws: bool, seed: int, steps: int | None, progress: bool
+    ) -> None:
         self.model = model
         self.schema = schema
         self.draws = draws
         self.seed = seed
+        self.steps = _STEPS if steps is None else steps
         self.progress = progress
         self.rng = np.random.default_rng(seed)
 
@@ -54,6 +58,13 @@ class GapFiller:
                 numbers[gaps[:, place], place] = np.nan
         if np.isnan(numbers).any():
             self._fill(self._without_empties(), numbers, values, "empties")
+
+        times = {place: values[:, place] for place in places_of(self.schema.spans)}
+        for place, own in times.items():
+            column, cells = pairs[place]
+            np.copyto(own, column._values(cells), where=~gaps[:, place])
+        is_fixed = {place: ~gaps[:, place] for place in times}
+        keep_spans(self.schema.spans, self.schema.columns, times, is_fixed, self.rng if self.draws else None)
 
         changes = {}
         for place, position in enumerate(self.schema.positions_in(frame, name)):
@@ -88,7 +99,7 @@ class GapFiller:
                 known = ~np.isnan(numbers[rows])
                 seed = derive_seed(self.seed, label, start)
                 given = np.nan_to_num(numbers[rows])
-                result = model.impute(given, known, chains=chains, steps=_STEPS, seed=seed, progress=self.progress)
+                result = model.impute(given, known, chains=chains, steps=self.steps, seed=seed, progress=self.progress)
                 numbers[rows], found = (self._drawn if self.draws else self._best)(result, given, known)
                 values[rows] = np.where(known, values[rows], found)
                 bar.update(len(rows))

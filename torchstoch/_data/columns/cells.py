@@ -31,6 +31,7 @@ GAPS_IN_NUMBERS = frozenset(
 
 _SAMPLE = 1000
 _PROBES = 5
+_IDLE_ENDING = re.compile(r"([.,]00?|[ T]00:00:00)$")  # Not .000, which may be thousands.
 
 
 def composed(text: str) -> str:
@@ -46,14 +47,21 @@ class Options(NamedTuple):
     dates: str | None = None
     missing: tuple[str, ...] = ()
 
+    def is_empty(self, cell: Label) -> bool:
+        """Say whether a cell is empty or one of `missing`, where -999 also names -999.0, and a date its midnight."""
+        if not self.missing:
+            return cell == ""
+        return str(cell) in ("", *self.missing) or _IDLE_ENDING.sub("", str(cell)) in self.missing
+
 
 class Table:
     """A frame, with the conventions that its columns share."""
 
-    def __init__(self, frame: Any, name: str) -> None:
+    def __init__(self, frame: Any, name: str, missing: tuple[str, ...] = ()) -> None:
         self.frame = frame
         self.name = name
-        self.options = Options(**frame.attrs.get(ATTRIBUTE, {}))
+        options = Options(**frame.attrs.get(ATTRIBUTE, {}))
+        self.options = options._replace(missing=(*options.missing, *missing))
 
     def cells(self, position: int, usual_mark: str = ".") -> "Cells":
         name = f"column {self.frame.columns[position]!r} of {self.name}"
@@ -61,7 +69,8 @@ class Table:
 
     @cached_property
     def _samples(self) -> list["Cells"]:
-        return [Cells(series, "") for _, series in self.frame.head(_SAMPLE).items() if series.dtype.kind == "O"]
+        top = self.frame.head(_SAMPLE)
+        return [Cells(series, "", self) for _, series in top.items() if series.dtype.kind == "O"]
 
     @cached_property
     def decimal(self) -> str | None:
@@ -98,8 +107,7 @@ class Cells:
         positions, distinct = series.factorize()
         cells = (cell.item() if isinstance(cell, np.generic) else cell for cell in distinct.tolist())
         cells = (cell if isinstance(cell, int | float) else composed(str(cell).strip()) for cell in cells)
-        empty = {"", *self.options.missing}
-        self.distinct: list[Label | None] = [None if str(cell) in empty else cell for cell in cells]
+        self.distinct: list[Label | None] = [None if self.options.is_empty(cell) else cell for cell in cells]
         self.distinct.append(None)
         self.positions = positions % len(self.distinct)
 
@@ -208,9 +216,9 @@ class Cells:
         return NumberSpelling.of(list(self.texts.values())[:_SAMPLE], self.mark if self.texts else elsewhere)
 
     @cached_property
-    def has_leading_zeros(self) -> bool:
-        """Whether some numbers begin with a 0, as postal codes do."""
-        return any(re.match(r"0\d+$", text) for text in self.texts.values())
+    def zero_padded(self) -> list[int]:
+        """The positions of the numbers that begin with a 0, as postal codes do."""
+        return [position for position, text in self.texts.items() if re.match(r"0\d+$", text)]
 
     @cached_property
     def twin_decimals(self) -> tuple[str, str] | None:

@@ -113,13 +113,24 @@ class Column:
         """Return which rows are empty, or hold a word for that."""
         return ~np.isin(cells.positions, list(self._as_labels(cells) if self.labels else cells.present))
 
-    def _codes_of_labels(self, cells: Cells) -> NDArray[np.float64]:
-        """`tables.write` may have put an apostrophe before a label."""
+    def _matches(self, cells: Cells) -> dict[int, int | None]:
+        """Return by position the code of each distinct cell that is no gap, or None if it is none of the labels.
+
+        `tables.write` may have put an apostrophe before a label, and a spreadsheet saves True as TRUE.
+        """
         known = {composed(str(label)): code for code, label in enumerate(self.labels)}
+        truths = {text.lower(): code for text, code in known.items() if text.lower() in ("true", "false")}
+        texts = {position: str(label) for position, label in self._as_labels(cells).items()}
+        return {
+            position: known.get(text, known.get(text.removeprefix("'"), truths.get(text.lower())))
+            for position, text in texts.items()
+        }
+
+    def _codes_of_labels(self, cells: Cells) -> NDArray[np.float64]:
         codes = np.full(len(cells.distinct), np.nan)
         unknown = []
-        for position, label in self._as_labels(cells).items():
-            code = known.get(str(label), known.get(str(label).removeprefix("'"), self._pooled_code))
+        for position, match in self._matches(cells).items():
+            code = self._pooled_code if match is None else match
             if code is None:
                 unknown.append(position)
             else:
@@ -141,19 +152,28 @@ class Column:
         """
         return self._decode(values, np.random.default_rng(resolve_seed(None)))
 
-    def _decode(self, numbers: NDArray[Any], rng: np.random.Generator) -> Any:
+    def _as_codes(self, numbers: NDArray[Any]) -> NDArray[np.int64]:
+        if not ((numbers > -0.5) & (numbers < self._size - 0.5)).all():
+            raise ValueError(f"column {self.name!r} takes codes from 0 to {self._size - 1}; give the model's own rows")
+        return numbers.round().astype(np.int64)
+
+    def _drawn(self, numbers: NDArray[Any], rng: np.random.Generator) -> NDArray[np.float64]:
+        """Return a value within each of these bins, or NaN for the code of an empty cell."""
+        assert self.bins is not None
+        codes = self._as_codes(numbers)
+        return np.where(codes < len(self.bins), self.bins.draw(codes.clip(max=len(self.bins) - 1), rng), np.nan)
+
+    def _decode(self, numbers: NDArray[Any], rng: np.random.Generator, drawn: NDArray[Any] | None = None) -> Any:
         import pandas
 
         if not self._size:
             return self._shown(self._unscaled(numbers))
-        if not ((numbers > -0.5) & (numbers < self._size - 0.5)).all():
-            raise ValueError(f"column {self.name!r} takes codes from 0 to {self._size - 1}; give the model's own rows")
-        codes = numbers.round().astype(np.int64)
+        codes = self._as_codes(numbers)
         if self.bins is None:
             labels = np.array([*self.labels, None], dtype=object)[codes]
             # From a list of mixed types, pandas would make the label 1 into 1.0.
             return labels if self.can_be_empty or len(set(map(type, self.labels))) > 1 else labels.tolist()
-        shown = self._shown(self.bins.draw(codes.clip(max=len(self.bins) - 1), rng))
+        shown = self._shown(np.nan_to_num(self._drawn(codes, rng) if drawn is None else drawn))
         if not self.can_be_empty:
             return shown
         series = pandas.Series(shown)

@@ -16,8 +16,10 @@ def spelled_like(cells: Cells, column: Column, new: NDArray[Any]) -> list[Any]:
     is_text = cells.dtype.kind == "O" and len(cells.texts) == len(cells.present)
     is_text &= bool(cells.present or cells.options.separator or cells.dtype.name in ("str", "string"))
     if column.labels:
-        own = {str(label): cells.distinct[position] for position, label in column._as_labels(cells).items()}
-        spellings = [own.get(str(label), _label_text(cells, label) if is_text else label) for label in column.labels]
+        own = {code: cells.distinct[position] for position, code in column._matches(cells).items()}
+        spellings = [
+            own.get(code, _label_text(cells, label) if is_text else label) for code, label in enumerate(column.labels)
+        ]
         return [spellings[code] for code in new.astype(np.int64).tolist()]
     if column.times is None:
         values = np.asarray(column._shown(new)).tolist()

@@ -18,6 +18,7 @@ from .column import OTHER, Column
 from .numbers import PLAIN
 from .rule_search import find_rules, has_dependent_gaps
 from .schema import Schema
+from .spans import find_spans
 from .times import DAY, MONTH_FORMATS, to_units
 
 KINDS = ("binary", "categorical", "real", "ordered", "gaussian")
@@ -56,7 +57,10 @@ def infer_schema(
     if (units := sum(max(column._size, 1) for column in columns)) > _MOST_UNITS:
         raise ValueError(f"{name} needs {units:,} visible units, over the limit of {_MOST_UNITS:,}; drop some columns")
     suspicions.warn_of_last_row(frame, name)
-    return _with_rules(columns, codes[(codes >= 0).any(1)])
+    schema = _with_rules(columns, codes[(codes >= 0).any(1)])
+    timed = [place for place, column in enumerate(columns) if column.times is not None]
+    times = {place: columns[place]._values(table.cells(positions[place]))[rows] for place in timed if len(timed) > 1}
+    return replace(schema, spans=find_spans(times, schema.columns, schema.rules), missing=table.options.missing)
 
 
 def chosen_columns(
@@ -110,7 +114,7 @@ def _labels(cells: Cells, kind: str | None) -> dict[int, Label]:
     """Return by position the distinct cells that are not gaps, as numbers if all are numbers and none is a code."""
     is_plain = kind not in ("binary", "categorical") or all(map(PLAIN.fullmatch, cells.texts.values()))
     has_bools = any(isinstance(cell, bool) for cell in cells.present.values())
-    if cells.are_numbers and is_plain and not (has_bools or cells.has_leading_zeros or cells.twin_decimals):
+    if cells.are_numbers and is_plain and not (has_bools or cells.zero_padded or cells.twin_decimals):
         return cells.as_numbers
     words = {cell for cell in cells.distinct if cell is not None and cell not in GAPS_IN_TEXT}
     is_region = 2 * sum(bool(_ABBREVIATION.fullmatch(str(word))) for word in words - {"YES", "NO", "TRUE", "FALSE"})
@@ -144,10 +148,11 @@ def _infer_kind(header: Label, cells: Cells, labels: dict[int, Label]) -> str:
     if is_numeric:
         is_whole = all(isinstance(value, int) for value in values)
         counts_rows = len(values) == known and max(values) - min(values) < 2 * known
-        if is_whole and len(values) > FEW_VALUES and (counts_rows or _ID_NAME.search(str(header))):
+        are_ids = len(values) > FEW_VALUES and (counts_rows or _ID_NAME.search(str(header)))
+        if is_whole and (are_ids or len(set(map(float, values))) < len(values)):  # As floats, long codes would merge.
             raise _ids_error(cells, len(values), known, "real or categorical")
         return "real"
-    if len(values) > FEW_VALUES and not cells.has_leading_zeros:
+    if len(values) > FEW_VALUES and not cells.zero_padded:
         if cells.are_numbers:
             suspicions.warn_of_twins(cells)
             return "real"
@@ -190,6 +195,7 @@ def _column_of_labels(
     else:
         kept = [label for label, count in counts.items() if keep_rare or count >= LEAST_ROWS]
         kept.sort(key=str if any(isinstance(label, str) for label in kept) else None)
+        suspicions.warn_of_pooling(cells, counts, kept)
         kept += [OTHER] * (len(kept) < len(counts) and OTHER not in kept)
     if not counts:
         raise _too_rare(cells, 0, rows)

@@ -1,6 +1,6 @@
 """The names, kinds and categories of a table's columns, which turn users' own labels into numbers and back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from .cells import Cells, Label, Table
 from .column import Column
 from .rules import Rule, repair
 from .scales import Scale
+from .spans import Span, keep_spans, places_of
 
 
 class Encoded(NamedTuple):
@@ -31,11 +32,15 @@ class Schema:
 
     Attributes:
         rules: What all the training rows keep to, as when one column determines another.
+        spans: The pairs of times of which one always follows the other.
+        missing: The words that were named as gaps when the table was read. They are gaps in any later table too.
     """
 
     columns: tuple[Column, ...]
     is_alignment: bool = False
     rules: tuple[Rule, ...] = field(default=(), repr=False)
+    spans: tuple[Span, ...] = field(default=(), repr=False)
+    missing: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __str__(self) -> str:
         """Return a line for each column, or for each run of columns that are alike, and one for their rules."""
@@ -47,6 +52,7 @@ class Schema:
                 runs.append([column])
         lines = [f"{_names(run)}: {run[0]}" for run in runs]
         groups = [_names([self.columns[place] for place in rule.columns], " and ") for rule in self.rules]
+        groups += [f"{self.names[span.end]!r} follows {self.names[span.start]!r}" for span in self.spans]
         if groups:
             rest = f"; and {len(groups) - 4} more" * (len(groups) > 4)
             lines.append(f"kept consistent: {'; '.join(groups[:4])}{rest}")
@@ -91,14 +97,14 @@ class Schema:
 
     def _cells(self, frame: Any, name: str) -> Iterator[tuple[Column, Cells]]:
         positions = self.positions_in(frame, name)
-        table = Table(frame, name)
+        table = Table(frame, name, self.missing)
         for column, position in zip(self.columns, positions, strict=True):
             yield column, table.cells(position, column.decimal_mark)
 
     def encode(self, frame: Any, name: str = "data") -> Encoded:
         """Return a pandas `frame` as numbers. Its columns are matched by name, and messages call it `name`."""
         positions = self.positions_in(frame, name)
-        table = Table(frame, name)
+        table = Table(frame, name, self.missing)
         has_reals = any(column.kind == "gaussian" for column in self.columns)
         numbers = np.empty((len(frame), len(positions)), np.float64 if has_reals else np.float32)
         for place, (column, position) in enumerate(zip(self.columns, positions, strict=True)):
@@ -131,10 +137,22 @@ class Schema:
         numbers = table.to(torch.promote_types(table.dtype, torch.float32)).numpy()
         return self._decode(self._repaired(numbers, np.zeros(numbers.shape, bool), rng), rng)
 
-    def _decode(self, numbers: Any, rng: np.random.Generator) -> Any:
+    def _decode(self, numbers: Any, rng: np.random.Generator, given: Mapping[int, float] | None = None) -> Any:
+        """`given` has, by place, the values that some columns are known to have in all the rows."""
         import pandas
 
-        cells = {place: column._decode(numbers[:, place], rng) for place, column in enumerate(self.columns)}
+        given = given or {}
+        times = {
+            place: np.full(len(numbers), given[place])
+            if place in given
+            else self.columns[place]._drawn(numbers[:, place], rng)
+            for place in places_of(self.spans)
+        }
+        is_fixed = {place: np.full(len(numbers), place in given) for place in times}
+        keep_spans(self.spans, self.columns, times, is_fixed, rng)
+        cells = {
+            place: column._decode(numbers[:, place], rng, times.get(place)) for place, column in enumerate(self.columns)
+        }
         return pandas.DataFrame(cells).set_axis(self.names, axis=1)
 
     def _repaired(self, numbers: Any, is_fixed: Any, rng: np.random.Generator, probabilities: Any = None) -> Any:
@@ -166,7 +184,7 @@ class Schema:
     def _log_densities_in_bins(self, frame: Any, name: str, known: Tensor | None) -> Tensor:
         terms = np.zeros(len(frame))
         positions = self.positions_in(frame, name)
-        table = Table(frame, name)
+        table = Table(frame, name, self.missing)
         for place, column in enumerate(self.columns):
             if column.bins is not None:
                 term = column.bins.log_density(column._values(table.cells(positions[place], column.decimal_mark)))
@@ -183,7 +201,9 @@ class Schema:
             Column(**each | {name: part(**each[name]) for name, part in parts.items() if each.get(name)})
             for each in plain["columns"]
         )
-        return cls(tuple(columns), plain["is_alignment"], tuple(Rule(**rule) for rule in plain["rules"]))
+        rules = tuple(Rule(**rule) for rule in plain["rules"])
+        spans = tuple(Span(**span | {"lengths": Bins(**span["lengths"])}) for span in plain.get("spans", ()))
+        return cls(tuple(columns), plain["is_alignment"], rules, spans, tuple(plain.get("missing", ())))
 
 
 def _with_mask(values: Tensor) -> Encoded:

@@ -2,16 +2,20 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..._warn import warn
-from .binning import FEW_VALUES
+from .binning import FEW_VALUES, LEAST_ROWS
 from .cells import GAPS_IN_NUMBERS, Cells, Label
+from .column import OTHER
+from .numbers import MARKS
 
 _TOTAL_WORDS = {"total", "totals", "grand total", "sum"}
+_LONE_NUMBER = re.compile(r"(^|\s)\d")
 _GAP_CODE = re.compile(r"-1|-9+|99+")
 _GAP_CODE_DISTANCE = 3  # From the nearest other value, in the sds of the others.
 _GAP_DATES = np.array(["0001-01-01", "1753-01-01", "1899-12-30", "1900-01-01", "1970-01-01", "2999-12-31"], "M8[s]")
@@ -39,12 +43,36 @@ def warn_of_labels(cells: Cells, labels: set[Label]) -> None:
                 "if they are one, spell them alike"
             )
             return
-    words = cells.words(".")
-    if len(words) == 1 and len(labels) > 3 and not cells.are_numbers:
-        warn(f"{cells.place(words[0])} among numbers, so they are read as categories with no order; {_IF_A_GAP}")
+    _warn_of_lost_order(cells, labels)
     if cells.are_numbers and cells.twin_decimals:
         first, second = cells.twin_decimals
         warn(f"{cells.name} has {first!r} and {second!r}, which are read as two codes; if they are one, make it real")
+
+
+def _warn_of_lost_order(cells: Cells, labels: set[Label]) -> None:
+    """Warn of categories that may be numbers or dates. Digits of one length are plainly codes."""
+    words = min(map(cells.words, MARKS), key=len)
+    if words and len(cells.present) >= 4 * len(words):
+        warn(f"{cells.place(words[0])} among numbers, so they are read as categories with no order; {_IF_A_GAP}")
+    elif len(labels) > FEW_VALUES and (words or len({len(str(label)) for label in labels}) > 1):
+        numbered = [position for position, text in cells.texts.items() if _LONE_NUMBER.search(text)]
+        if 2 * len(numbered) > len(labels):
+            warn(
+                f"{cells.place((cells.zero_padded or numbered)[0])}, so the column is read as {len(labels):,} "
+                "categories with no order; if they are numbers or dates, write them plainly, as 5 or 2021-12-31, "
+                "and otherwise make it categorical"
+            )
+
+
+def warn_of_pooling(cells: Cells, counts: Mapping[Label, int], kept: list[Label]) -> None:
+    """Warn if most rows lose their label."""
+    total = sum(counts.values())
+    pooled = total - sum(counts[label] for label in kept)
+    if 2 * pooled > total > FEW_VALUES:
+        warn(
+            f"{cells.name} has labels of under {LEAST_ROWS} rows in {pooled / total:.0%} of its cells, which all "
+            f"become {OTHER!r}; drop it (--drop), or let the model keep rare labels (--keep-rare)"
+        )
 
 
 def warn_of_twins(cells: Cells) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -125,16 +125,33 @@ def _read_workbook(path: Path) -> Iterator[Record]:
     with _through_pandas(path) as pandas, pandas.ExcelFile(path, engine="openpyxl") as book:
         sheet = pandas.read_excel(book, header=None, dtype=object, keep_default_na=False)
         names = book.sheet_names
+        formulas = _formula_cells(path)[0] if (sheet == "").any(axis=None) else []
     if len(names) > 1:
         warn(f"{path} has {len(names)} sheets, and only the first, {names[0]!r}, is read")
     rows = np.where(sheet.isna(), "", sheet.to_numpy(object))
+    blanks = {(row + 1, place + 1) for row, place in np.argwhere((sheet == "").to_numpy()).tolist()} if formulas else ()
+    if blank := next((cell for cell in formulas if (cell.row, cell.column) in blanks), None):
+        warn(
+            f"cell {blank.coordinate} of {path} has a formula with no stored result, which is read as a gap; "
+            "if it should have one, open the file in a spreadsheet and save it"
+        )
     return (Record(line, row) for line, row in enumerate(map(tuple, rows), 1))
+
+
+def _formula_cells(path: Path) -> list[list[Any]]:
+    """Return the cells of each sheet that hold a formula."""
+    import openpyxl
+
+    with closing(openpyxl.load_workbook(path, read_only=True)) as book:
+        return [[cell for row in sheet for cell in row if cell.data_type == "f"] for sheet in book.worksheets]
 
 
 def _copy_workbook(path: Path, target: Path, changes: Mapping[int, Mapping[int, Any]]) -> None:
     """Formulas become their values, which would otherwise be lost until a spreadsheet worked them out again."""
     import openpyxl
 
+    if formulas := sum(map(len, _formula_cells(path))):
+        warn(f"{target} has the results of the {formulas:,} formulas in {path}, from before its gaps were filled")
     book = openpyxl.load_workbook(path, data_only=True)
     for line, cells in changes.items():
         for place, value in cells.items():
