@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= rbm clusters stability belief_nets own_data mixed_tables optim optim_counts optim_training mcmc annealing linear
+BENCHMARKS ?= rbm clusters stability belief_nets own_data mixed_tables optim optim_counts optim_training mcmc annealing linear rng
 CUDA_FLAGS ?= --require-cuda --only-cuda --numprocesses auto --maxprocesses 8 -rfEs
 
 .PHONY: mnist test test-slow lint bench test-cuda bench-cuda

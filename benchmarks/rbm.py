@@ -22,12 +22,13 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from rbm_peers import BATCH, HIDDEN, Learnergy, Rbms, ScikitLearn
-from release import latest_release
+from release import latest_release, unpacked_release
 from report import chosen_parts, median_seconds, print_table, seconds
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torchstoch_recipes.mnist_dbn import OPTIMIZERS
 
+import torchstoch
 from torchstoch import datasets
 from torchstoch._kernels.belief_nets.cpu import gradients, learners, sampling
 from torchstoch.likelihood import log_likelihood
@@ -37,7 +38,8 @@ from torchstoch.training import PCD, fit
 from torchstoch.training._trainer import Trainer
 
 LONG_RUN = {"epochs": 400, "lr": 0.006, "weight_decay": 3e-5}
-SHORT_RUN = {"epochs": 12, "lr": 0.03}
+SHORT_RUN = {"epochs": 8, "lr": 0.08}
+RELEASED_SHORT_RUN = {"epochs": 12, "lr": 0.03}
 PEER_BUDGET = 10  # In E.
 PEER_SETTINGS = {
     ScikitLearn: [{"lr": 0.01}, {"lr": 0.03}, {"lr": 0.1}],
@@ -174,6 +176,29 @@ def our_row(images: Tensor, test: Tensor, unit: float, seed: int, ais_steps: int
     return [f"torchstoch, {settings or 'defaults'}, seed {seed}", f"{time / unit:.1f}", *scores(rbm, test, ais_steps)]
 
 
+def short_rows(images: Tensor, test: Tensor, unit: float) -> Iterator[list[str]]:
+    """The shortest runs that reach about −86.34, in turns with the release, over three seeds."""
+    times: dict[str, list[float]] = {"the release": [], "now": []}
+    values: dict[str, list[str]] = {name: [] for name in times}
+    warm_up = f"fit(RBM(784, {HIDDEN}), images, epochs=1, progress=False)"
+    setup = f"import torch, torchstoch; images = datasets.mnist(train=True)[0]; {warm_up}"
+    with latest_release(setup) as run, tempfile.TemporaryDirectory() as folder:
+        for seed in range(3):
+            run(f"torch.manual_seed({seed}); rbm = RBM(784, {HIDDEN})")
+            line = f"fit(rbm, images, seed={seed}, progress=False, **{RELEASED_SHORT_RUN})"
+            times["the release"].append(seconds(partial(run, line)))
+            run(f"torchstoch.save(rbm, {str(path := Path(folder, 'rbm.pt'))!r})")
+            torch.manual_seed(seed)
+            rbm = RBM(784, HIDDEN)
+            times["now"].append(seconds(partial(fit, rbm, images, seed=seed, progress=False, **SHORT_RUN)))
+            for name, model in zip(values, (torchstoch.load(path), rbm), strict=True):
+                estimate = log_likelihood(model, test, seed=0, progress=False)
+                values[name].append(f"{estimate.value:.2f} ± {estimate.stderr:.2f}")
+    for name, settings in zip(times, (RELEASED_SHORT_RUN, SHORT_RUN), strict=True):
+        time = float(np.median(times[name]))
+        yield [f"{name}, {settings}", f"{time:.1f}", f"{time / unit:.2f}", "; ".join(values[name])]
+
+
 def peer_row(peer: type, images: Tensor, test: Tensor, unit: float) -> list[str]:
     """The peer's best of several settings, chosen on 5,000 digits that it does not train on."""
     validation, results = datasets.binarize(images[-5000:], seed=0), []
@@ -191,7 +216,7 @@ def peer_row(peer: type, images: Tensor, test: Tensor, unit: float) -> list[str]
     return [f"{peer.__name__}, {settings}", f"{time / unit:.1f}", *scores(rbm, test)]
 
 
-def recipe_row(label: str, unit: float, *flags: str) -> list[str]:
+def recipe_row(label: str, unit: float, *flags: str, **where: Any) -> list[str]:
     """Run the recipe as a user would, in a process of its own."""
     # A child's peak memory counts that of the process that started it, so a small one stands between.
     launcher = (
@@ -201,7 +226,9 @@ def recipe_row(label: str, unit: float, *flags: str) -> list[str]:
     with tempfile.TemporaryDirectory() as out:
         recipe = [sys.executable, "-m", "torchstoch", "mnist-dbn", "--device", "cpu", "--out", out, *flags]
         output = []
-        time = seconds(lambda: output.append(subprocess.check_output([sys.executable, "-c", launcher, *recipe])))
+        time = seconds(
+            lambda: output.append(subprocess.check_output([sys.executable, "-c", launcher, *recipe], **where))
+        )
         metrics = json.loads(Path(out, "metrics.json").read_text())
     peak = int(output[0].split()[-1]) * (1 if sys.platform == "darwin" else 1024)
     likelihoods = [metrics[f"{stage}test_log_likelihood"] for stage in ("pretrained_", "")]
@@ -209,8 +236,18 @@ def recipe_row(label: str, unit: float, *flags: str) -> list[str]:
     return [label, *measured, *(f"{value:.2f}" for value in [*likelihoods, metrics["test_lower_bound"]])]
 
 
-def recipe_rows(images: Tensor, test: Tensor, unit: float) -> Iterator[list[str]]:
-    yield recipe_row("default", unit)
+def recipe_rows(unit: float) -> Iterator[list[str]]:
+    """The recipe and that of the release take turns, after a short run of each has compiled its kernels."""
+    with unpacked_release() as (folder, environment):
+        places = {"the release": {"cwd": folder, "env": environment}, "now": {}}
+        for name, where in places.items():
+            recipe_row(name, unit, "--epochs", "1", "--hidden", "40", "40", "40", **where)
+        for seed in range(2):
+            for name, where in places.items():
+                yield recipe_row(f"{name}, seed {seed}", unit, "--seed", str(seed), **where)
+
+
+def growth_rows(images: Tensor, test: Tensor, unit: float) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         np.save(f"{folder}/test.npy", test[:1000].numpy())
         for copies in (1, 10):
@@ -223,7 +260,8 @@ def recipe_rows(images: Tensor, test: Tensor, unit: float) -> Iterator[list[str]
 def main() -> None:
     packages = ["torch", "numba", "scikit-learn", "learnergy", "rbms"]
     without_unit = ["loops", "optimizers", "density", "gaussian", "profile"]
-    parts = chosen_parts(__doc__, ["epoch", *without_unit, "defaults", "short", "long", "peers", "recipe"], packages)
+    names = ["epoch", *without_unit, "defaults", "short", "long", "peers", "recipe", "growth"]
+    parts = chosen_parts(__doc__, names, packages)
     warnings.simplefilter("always", UserWarning)
     os.environ["TQDM_DISABLE"] = "1"
     images, test = datasets.mnist(train=True)[0], datasets.binarize(datasets.mnist(train=False)[0], seed=0)
@@ -233,8 +271,6 @@ def main() -> None:
     def likelihood_rows() -> Iterator[list[str]]:
         if "defaults" in parts:
             yield from (our_row(images, test, unit, seed, 10_000) for seed in range(3))
-        if "short" in parts:
-            yield our_row(images, test, unit, 0, 10_000, **SHORT_RUN)
         if "long" in parts:
             yield our_row(images, test, unit, 0, 50_000, **LONG_RUN)
         if "peers" in parts:
@@ -252,11 +288,16 @@ def main() -> None:
     if "profile" in parts:
         header = ["Settings", "Seconds", "Data's bits", "Sweeps", "Errors", "Update", "Between kernels", "Not steps"]
         print_table("Where the time of `fit` goes", header, profile_rows(images))
-    if {"defaults", "short", "long", "peers"} & set(parts):
+    if {"defaults", "long", "peers"} & set(parts):
         print_table("Test log-likelihood", ["Training", "Time in E", "AIS", "Reverse AIS"], likelihood_rows())
+    if "short" in parts:
+        header = ["Training", "Seconds", "In E", "AIS on each seed"]
+        print_table("The time to the published figure", header, short_rows(images, test, unit))
+    header = ["Run", "Seconds", "In E", "Training seconds", "Peak GB", "Pre-trained", "Joint", "Joint, bound"]
     if "recipe" in parts:
-        header = ["Run", "Seconds", "In E", "Training seconds", "Peak GB", "Pre-trained", "Joint", "Joint, bound"]
-        print_table("The recipe", header, recipe_rows(images, test, unit))
+        print_table("The recipe", header, recipe_rows(unit))
+    if "growth" in parts:
+        print_table("The recipe on more rows", header, growth_rows(images, test, unit))
 
 
 if __name__ == "__main__":

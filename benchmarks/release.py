@@ -21,13 +21,21 @@ for line in sys.stdin:
 
 
 @contextmanager
+def unpacked_release() -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield a folder that holds the release, and the environment in which Python finds it there."""
+    with TemporaryDirectory() as folder:
+        archive = ["git", "archive", COMMIT, "torchstoch", "recipes"]
+        contents = subprocess.check_output(archive, cwd=Path(__file__).parent.parent)
+        subprocess.run(["tar", "-x"], input=contents, cwd=folder, check=True)
+        Path(folder, "recipes").rename(Path(folder, "torchstoch_recipes"))
+        yield folder, os.environ | {"PYTHONPATH": os.pathsep.join([folder, os.environ.get("PYTHONPATH", "")])}
+
+
+@contextmanager
 def latest_release(setup: str) -> Iterator[Callable[[str], None]]:
     """Yield a function that runs a line of code under the release, after the line `setup`, and waits for it."""
-    with TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", COMMIT, "torchstoch"], cwd=Path(__file__).parent.parent)
-        subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    with unpacked_release() as (folder, environment):
         command = [sys.executable, "-c", _SERVER]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([folder, os.environ.get("PYTHONPATH", "")])}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen(command, cwd=folder, env=environment, text=True, **pipes) as server:
 

@@ -34,8 +34,8 @@ AIS = {"chains": 128, "steps": 2000, "seed": 0, "progress": False}
 _observe = DampedAdam.observe
 
 
-def _observe_without_damping(rule: DampedAdam, weight: Tensor, *sides: Tensor) -> None:
-    _observe(rule, weight, *sides)
+def _observe_without_damping(rule: DampedAdam, weight: Tensor, *sides: Tensor, spared_axes: int) -> None:
+    _observe(rule, weight, *sides, spared_axes=spared_axes)
     for side in ("input", "output"):
         rule._damping(weight, side).cuts.zero_()
         rule._damping(weight, side).scale.fill_(1)

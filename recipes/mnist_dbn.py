@@ -140,6 +140,8 @@ def train_dbn(dbn: DBN, train: Tensor, arguments: argparse.Namespace) -> tuple[D
     pretrained = copy.deepcopy(dbn)
     epochs = math.ceil(share * histories[0][-1]["epoch"]) if arguments.joint_epochs is None else arguments.joint_epochs
     if len(arguments.hidden) > 1 and epochs > 0:
+        if joint and joint["weight_decay"] is None:
+            joint["weight_decay"] = histories[0][-1]["weight_decay"]
         callback = rough_likelihood(dbn, train, epochs, arguments.seed, arguments.backend)
         histories.append(
             fit(dbn, train, epochs=0, joint_epochs=epochs, checkpoint=second, callback=callback, **joint, **common)

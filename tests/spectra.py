@@ -39,4 +39,4 @@ def observe_fully(optimizer, weight, *sides):
     """Each observation takes two steps of a power iteration."""
     rows = [side.rows() for side in sides]
     for _ in range(150):
-        optimizer.observe(weight, *rows)
+        optimizer.observe(weight, *rows, spared_axes=32)

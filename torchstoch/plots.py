@@ -79,7 +79,7 @@ def history(records: Sequence[Mapping[str, Any]]) -> Figure:
     scores = {"pseudo_likelihood": "training", "validation_pseudo_likelihood": "validation"}
     panels: dict[tuple[str, str], dict[str, list[tuple[float, float]]]] = {}
     for record in records:
-        for key in [key for key in record if key not in ("stage", "epoch", "seconds", "kept_epoch")]:
+        for key in [key for key in record if key not in ("stage", "epoch", "seconds", "kept_epoch", "weight_decay")]:
             measure = "pseudo-likelihood (nats)" if key in scores else key.replace("_", " ")
             curves = panels.setdefault((record["stage"], measure), {})
             curves.setdefault(scores.get(key, key), []).append((record["epoch"], record[key]))
@@ -94,7 +94,7 @@ def history(records: Sequence[Mapping[str, Any]]) -> Figure:
         axes.set_title(stage, parse_math=False)
         axes.set_xlabel("epoch")
         axes.set_ylabel(measure, parse_math=False)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         if len(curves) > 1:
             axes.legend()

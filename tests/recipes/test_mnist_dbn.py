@@ -1,10 +1,12 @@
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from matplotlib.image import imread
+from torchstoch_recipes.mnist_dbn import SAMPLES_TITLE
 
 import torchstoch
 from torchstoch.__main__ import main
@@ -86,6 +88,11 @@ def test_bad_input_gets_one_line_before_any_training(run, tmp_path, capsys, flag
     assert message in error
     assert "\n" not in error
     assert not (tmp_path / "out").exists()
+
+
+def test_the_caption_of_the_samples_says_where_their_chains_start():
+    assert "from a mean of the data" in SAMPLES_TITLE
+    assert "from noise" not in (Path(__file__).parents[2] / "README.md").read_text("utf-8")
 
 
 def test_the_bare_command_lists_the_recipes(monkeypatch, capsys):

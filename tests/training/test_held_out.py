@@ -55,6 +55,17 @@ def test_few_rows_are_not_memorised(capsys):
 
 
 @pytest.mark.slow
+def test_few_rows_with_real_structure_are_not_memorised_either():
+    """Six causes, each of which turns some of 24 columns on. So few rows or columns lie wholly along 32 axes."""
+    effects = 2.5 * (torch.rand(6, 24) < 0.3)
+    data, test = (
+        torch.bernoulli(1 - (-(torch.rand(rows, 6) < 0.25).float() @ effects - 0.03).exp()) for rows in (25, 2000)
+    )
+    fit(rbm := RBM(24, 10), data, seed=0, progress=False)
+    assert log_likelihood(rbm, test).value > independent_log_likelihood(data, test) + 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [2000, 25_000])
 def test_a_long_run_does_not_wear_away_distant_clusters(rows):
     clusters = Clusters.of([0.5, 0.25, 0.15, 0.05, 0.05], 200, 0.05, ones=0.3)

@@ -115,6 +115,11 @@ def test_joint_training_alone_learns_the_teacher_with_or_without_missing_cells(k
     assert truth @ np.log(truth / enumeration.marginal(dbn)) < 0.1
 
 
+def test_a_new_net_with_gaussian_units_is_told_that_joint_training_leaves_their_sd():
+    with pytest.warns(UserWarning, match="only the first layer's own stage learns the sd"):
+        fit(DBN([3, 2, 2], visible="gaussian"), torch.randn(20, 3), epochs=0, joint_epochs=1, progress=False)
+
+
 def test_a_bad_number_of_draws_is_refused():
     with pytest.raises(ValueError, match=r"posterior_draws .* got 0"):
         fit(DBN([3, 2, 2]), ROWS, posterior_draws=0)

@@ -276,7 +276,7 @@ def _observing_rule(weights: Weights, step: Step) -> DampedAdam:
     )
     causes = torch.randn(_CAUSES * 4, _CAUSES, dtype=torch.float64) * torch.linspace(1, 2, _CAUSES)
     sides = (causes @ torch.randn(_CAUSES, size).double() / math.sqrt(size) for size in weights.weight.shape[::-1])
-    rule.observe(weights.weight, *sides)
+    rule.observe(weights.weight, *sides, spared_axes=_CAUSES)
     return rule
 
 

@@ -136,7 +136,10 @@ class Descent(Run):
                 self._say(f"kept the model of epoch {epoch}, which is {lead:.2f} nats better on validation rows")
         self.model.load_state_dict(kept.stage.model.state_dict(), strict=False)
 
-        record = {"pseudo_likelihood": loop.probe().scores(kept.stage).whole}
+        record = {
+            "pseudo_likelihood": loop.probe().scores(kept.stage).whole,
+            "weight_decay": self.settings.weight_decay,
+        }
         if probe is not None:
             record |= {"validation_pseudo_likelihood": probe.scores(kept.stage).whole, "kept_epoch": epoch}
         if kept.clustering is not None and kept.weighing is not None:
@@ -224,6 +227,8 @@ class Descent(Run):
         trainer = loop.trainer.state_dict()
         check_storable(trainer["optimizer"])
         trainer["chains"]["hidden"] = torch.cat(processes.gather(trainer["chains"]["hidden"]))
+        acceptance = trainer["chains"]["jumps"]["acceptance"]  # Only the mean over the processes decides anything.
+        acceptance.fill_(processes.mean(float(acceptance)))
         clamped = []
         if loop.source.clamped is not None:
             hidden = self.backend.to_tensor(loop.source.clamped, self.model._widths()[1])

@@ -113,8 +113,8 @@ def fit(
         The history: for each epoch (or up to 100 of them a stage), a dict of its `stage`, `epoch`, `seconds` and
         `pseudo_likelihood`, and of `share_error`, the largest gap between a cluster's share in the model and in the
         data. With `validation` it has `validation_pseudo_likelihood`, and the last has the `kept_epoch`. The last
-        record describes the finished model. A SigmoidBeliefNet has `log_probability_given_hidden`, `units_in_use` and,
-        once it keeps draws, their split `rhat`, in place of these measures.
+        record describes the finished model, and has its `weight_decay`. A SigmoidBeliefNet has, in place of these
+        measures, `log_probability_given_hidden`, `units_in_use` and, once it keeps draws, their split `rhat`.
 
     Raises:
         FloatingPointError: If training diverges under an `lr` or an `optimizer` of your own. The model and the

@@ -13,6 +13,7 @@ from .._modes.clusters import LEAST_ROWS, Clustering, find_clusters
 from .._modes.mixture import Mixture
 from .._modes.start import embed_clusters, fit_units
 from .._units import Units
+from .._warn import warn
 from ..nn._belief_net import JOINT, layer_stage
 from ._source import Source
 from ._stages import Batch, LayerStage, Stage
@@ -43,6 +44,8 @@ def start_stage(stage: Stage, rows: Rows, most: int = EXAMPLES) -> Start:
     for index in range(stage.depth + 1):  # Layers that have not been pre-trained start as they would have then.
         if not (model._has_trained(JOINT) or model._has_trained(layer_stage(index))):
             _start_layer(LayerStage(model, stage.backend, index), rows, most)
+            if index == 0 and next(model._units.parameters(), None) is not None:
+                warn("only the first layer's own stage learns the sd of Gaussian units; give it some epochs")
     return Start(_cluster_unfilled(stage, rows, most)[0], {})
 
 

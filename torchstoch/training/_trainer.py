@@ -25,6 +25,7 @@ _OFFSET_WEIGHT = 0.1  # That of a batch in the running means on which the rule i
 # The principal axes turn fast at first. Later they are observed after each quarter of the steps so far, or sooner.
 _EARLY_STEPS = 512
 _LONGEST_PERIOD = 512
+_ROWS_FOR_AN_AXIS = 100
 
 
 class Trainer:
@@ -147,7 +148,14 @@ class Trainer:
         held = set(self._rule._parameters())
         for weights, sides in zip(self.stage.weights, self.stage.activities(batch), strict=True):
             if weights.weight in held:
-                self._rule.observe(weights.weight, *sides)
+                self._rule.observe(weights.weight, *sides, spared_axes=self._spared_axes())
+
+    def _spared_axes(self) -> int:
+        """Along each, a spared unit has a free parameter. With too few rows for that, it would memorise them."""
+        if self.clustering is None:
+            return 0
+        counts = self.clustering.clusters.counts
+        return max(len(counts) - 1, int(counts.sum()) // _ROWS_FOR_AN_AXIS)
 
     # The three parts of a step.
 

@@ -82,11 +82,11 @@ def test_scores_match_float64(engine, inputs, outputs, scale):
     torch.testing.assert_close(free_energy, rbm.free_energy(visible), **close)
 
 
-@pytest.mark.parametrize("outputs", [33, 4500])
-def test_proposals_for_rows_that_are_alike_come_with_their_probabilities(engine, outputs):
+@pytest.mark.parametrize(("outputs", "alike"), [(33, 1), (33, 7), (33, 140), (4500, 50)])
+def test_proposals_for_rows_that_are_alike_come_with_their_probabilities(engine, outputs, alike):
     rbm = randomised(RBM(70, outputs), scale=0.02).requires_grad_(False)
     given = (torch.rand(3, 70).round().repeat_interleave(50, 0) - (torch.rand(150, 70) < 0.1).float()).abs()
-    drawn, log_probs = machine_of(engine, rbm).up.propose(engine.draw(given))
+    drawn, log_probs = machine_of(engine, rbm).up.propose(engine.draw(given), alike)
     bits, law = bits_of(engine, drawn, outputs).double(), torch.distributions.Bernoulli(rbm.double()(given.double()))
     torch.testing.assert_close(log_probs.cpu().double(), law.log_prob(bits).sum(1), rtol=1e-5, atol=1e-4)
     slopes = law.probs - 0.5

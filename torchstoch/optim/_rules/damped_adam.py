@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..._checks import check_count
 from ..._damping import RANK, Damping
 from .._base import Entry, Group
 from .._scalars import Scalar
@@ -30,9 +31,9 @@ class DampedAdam(CenteredAdam):
     Koren and Singer 2018). The first eight axes are treated singly, and all others get the ninth's factor. A bias that
     is named in `center` gets the P of its own side.
 
-    The penalty spares long rows of W that lie along the first 32 axes of the inputs. If a row's part along those has a
-    length c over 5, that part keeps only (5 / c)⁴ of its penalty. Such a unit stands for a cluster of the data, and a
-    penalty that keeps all other units from fitting noise would wear it away.
+    The penalty can spare long rows of W that lie along the first few axes of the inputs. If a row's part along those
+    has a length c over 5, that part keeps only (5 / c)⁴ of its penalty. Such a unit stands for a cluster of the data,
+    and a penalty that keeps all other units from fitting noise would wear it away.
 
     `fit` and `PCD` use this rule by default, call `observe` and `center` themselves, and fuse it with the gradient on
     the compiled back ends. The arguments are those of `CenteredAdam`, which it equals for a weight never observed.
@@ -49,18 +50,20 @@ class DampedAdam(CenteredAdam):
     """
 
     @torch.no_grad()
-    def observe(self, weight: Tensor, inputs: Tensor, outputs: Tensor | None = None) -> None:
+    def observe(self, weight: Tensor, inputs: Tensor, outputs: Tensor | None = None, spared_axes: int = 0) -> None:
         """Update the principal axes of one layer. A few hundred rows every few dozen steps are enough.
 
         Args:
             weight: W, of shape (outputs, inputs).
             inputs: What W multiplies, of shape (rows, inputs).
             outputs: For an RBM, which is damped on both sides, its hidden states for those rows.
+            spared_axes: How many of the inputs' first axes the penalty may spare; at most 32 count.
         """
         if not any(weight is each for each in self._parameters()):
             raise ValueError("weight is not among this optimizer's parameters; pass the layer's own weight")
         if is_sharded(weight):
             raise ValueError("weight is sharded, and damping needs all of it; keep this layer whole, as DDP does")
+        spared_axes = check_count("spared_axes", spared_axes, 0)
         given = {side: rows for side, rows in (("input", inputs), ("output", outputs)) if rows is not None}
         for side, rows in given.items():
             if weight.ndim != 2 or not len(inputs) or rows.shape != (len(inputs), weight.shape[_SIDES[side]]):
@@ -74,7 +77,7 @@ class DampedAdam(CenteredAdam):
         with torch.autocast(weight.device.type, enabled=False):
             for side, rows in given.items():
                 _follow(state, side, rows.to(state["anchor"]), share)
-            axes = state["input_axes"]
+            axes = state["input_axes"][:spared_axes]
             along = weight.to(axes) @ axes.T
             spared = 1 - (along.norm(dim=1, keepdim=True) / _LONG).clamp(min=1) ** -4
             torch.mm(along * spared, axes, out=state["anchor"])
