@@ -117,7 +117,7 @@ def test_after_one_rank_is_killed_the_recipe_fails_and_then_resumes_exactly(tmp_
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        recipe = ["killer.py", "mnist-dbn", "--data=rows.npy", "--hidden", "6", "4", "--epochs=5", "--device=cpu"]
+        recipe = ["killer.py", "mnist-dbn", "--data=rows.npy", "--hidden", "6", "4", "--epochs=13", "--device=cpu"]
         return subprocess.run(
             [sys.executable, "-m", *launcher, *recipe, *flags],
             cwd=tmp_path,

@@ -72,7 +72,7 @@ def unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> tu
     results = []
     entries = _CUDA_CHUNK_ENTRIES if backend.device.type == "cuda" else _CHUNK_ENTRIES
     is_slow = has_missing or annealer is not None
-    capacity = max(_gaps.CHAINS, entries // (16 if is_slow else 1) // max(model._widths()))
+    capacity = max(_gaps.CHAINS, entries // (8 if is_slow else 1) // max(model._widths()))
     is_quiet = not request.progress
     with Bar(desc="likelihood", total=len(rows), unit="row", delay=1, leave=False, disable=is_quiet) as bar:
         for picks in torch.arange(len(rows), device="cpu").split(max(1, capacity // samples)):

@@ -22,7 +22,7 @@ from ._optimizers import as_optimizer, check_storable, describe
 from ._run import Record, Run, Saved
 from ._schedule import Blocks, Schedule
 from ._search import DecaySearch
-from ._settings import Settings
+from ._settings import Settings, default_weight_decay
 from ._source import Source
 from ._stages import Stage, build_stage, working_copy
 from ._start import EXAMPLES, start_stage
@@ -212,9 +212,15 @@ class Descent(Run):
         with self._optimizer_rng(stage.name):
             optimizer = None if self.make_optimizer is None else as_optimizer(self.make_optimizer(stage.parameters()))
         schedule = Schedule(steps, settings.lr_of(stage.name), settings.gibbs_steps, settings.posterior_draws)
-        trainer = Trainer(stage, schedule, settings.weight_decay, settings.eta, optimizer)
+        trainer = Trainer(stage, schedule, self._weight_decay_of(stage), settings.eta, optimizer)
         self.optimizer_description = None if optimizer is None else describe(optimizer)
         return trainer
+
+    def _weight_decay_of(self, stage: Stage) -> float:
+        """What the search found guards against the noise in the data. The codes of a layer below have far less."""
+        decay = self.settings.weight_decay
+        is_on_codes = stage.depth > 0 and stage.name != JOINT and "weight_decay" in self.left_out
+        return min(decay, default_weight_decay(self.model, self.settings.rows)) if is_on_codes else decay
 
     def _state(self) -> dict[str, Any]:
         loop = self.loop

@@ -85,7 +85,8 @@ def fit(
         joint_lr: The same for joint training; by default 0.012, and less for smaller batches.
         weight_decay: The L2 penalty, from which `DampedAdam` spares units that stand for whole clusters. By default it
             is 0.01 √(visible × hidden units) / rows, and at least 1e-4; but for a new model that has more than 30
-            epochs, a search on held-out rows chooses it, within as many steps as the run has beyond those.
+            epochs, a search on held-out rows chooses it, within as many steps as the run has beyond those. Upper layers
+            then get no more than the usual value. In joint training, `DampedAdam` decays toward the starting weights.
         eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage;
             by default 30.
         optimizer: A function that takes a list of parameters and returns any optimizer for them, wrapped or not. It is

@@ -5,7 +5,7 @@ the whole search costs a part of one run, and it ends soon after the held-out li
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -39,6 +39,7 @@ _RELAXATION = 0.02  # The weights forget a start in about so many steps, over th
 # that than the path had, and makes up for it.
 _EARLY_STOPPING = 0.04
 _LEAST_STEPS = 128
+_SADDLE_STEPS = 1024
 _LR_FRACTION = 0.5  # A rung is too short for the noise of the whole run's rate to die away.
 _SCORING_SWEEPS = 200
 # Of scores that differ by less than so many nats a column, and so many in all, the stronger decay's is preferred. Its
@@ -61,6 +62,7 @@ class DecaySearch:
     settings: Settings
     backend: Backend
     rungs: list[_Rung]
+    spare_steps: float
 
     @classmethod
     def plan(
@@ -81,10 +83,11 @@ class DecaySearch:
             decay = settings.weight_decay * _FACTOR**exponent
             steps = max(_LEAST_STEPS, min(_RELAXATION / (_LR_FRACTION * settings.lr * decay), whole / 4))
             blocks = Blocks(count, batch_size, math.ceil(steps * batch_size / count), records=1)
-            if (budget := budget - blocks.steps) < 0:
+            if blocks.steps > budget:
                 break
+            budget -= blocks.steps
             rungs.append(_Rung(decay, blocks))
-        return cls(model, rows, validation, settings, backend, rungs) if len(rungs) > 1 else None
+        return cls(model, rows, validation, settings, backend, rungs, budget) if len(rungs) > 1 else None
 
     @torch.inference_mode(False)
     def run(self, may_retreat: bool, progress: bool) -> float:
@@ -93,6 +96,8 @@ class DecaySearch:
         backend = self.backend
         backend.reseed(derive_seed(settings.seed, "search", backend.processes.rank))
         stage = build_stage(layer_stage(0), self._first_layer(), backend)
+        weight = stage.weights[0].weight.detach()
+        noise = weight.clone()
         start = start_stage(stage, self.rows)
         assert start.clustering is not None
         trainer = Trainer(stage, Schedule(None, _LR_FRACTION * settings.lr, None), settings.weight_decay, settings.eta)
@@ -107,6 +112,8 @@ class DecaySearch:
                 trainer.schedule = Schedule(blocks.steps, trainer.schedule.lr, settings.gibbs_steps)
                 trainer.weight_decay = decay
                 trainer.steps = 0
+                if index:  # A strong decay leaves weights at 0, where the centered gradient and its noise are 0 too.
+                    weight += noise
                 safeguard = Safeguard(trainer, may_retreat, f"lr={settings.lr:g}")
                 done = bar.n
                 for _ in Loop(trainer, safeguard, source, blocks, derive_seed(settings.seed, "search", index)):
@@ -117,7 +124,9 @@ class DecaySearch:
                 score = held_out_score(stage, weighing, self.held_out)
                 # A finished model has its shares set more finely than a trial can afford.
                 scores.append(score._replace(value=score.value + weighing.imbalance * (score.stderr > 0)))
-                if evident_lead(max(scores), scores[-1]) > indifference:
+                if index and max(scores).value - min(scores).value < _INDIFFERENCE[1]:
+                    bar.total += self._lengthen(index + 1)
+                elif evident_lead(max(scores), scores[-1]) > indifference:
                     break
         place = peak([score.value for score in scores], indifference)
         decay = self.rungs[0].decay / _FACTOR**place * self.rungs[0].blocks.rows / settings.rows
@@ -126,6 +135,20 @@ class DecaySearch:
         path = sum(rung.blocks.steps for rung in self.rungs[: round(place) + 1])
         whole = Blocks(settings.rows, settings.batch_size, settings.epochs).steps
         return decay + min(2 * decay, _EARLY_STOPPING / settings.lr * (1 / (_LR_FRACTION * path) - 1 / whole))
+
+    def _lengthen(self, index: int) -> int:
+        """Give a rung more of the spare steps, and return how many. It follows rungs that all scored alike.
+
+        Their decays have left the weights at 0. That is a saddle, which takes far longer to leave than an optimum does.
+        """
+        if index == len(self.rungs):
+            return 0
+        decay, blocks = self.rungs[index]
+        extra = min(_SADDLE_STEPS - blocks.steps, self.spare_steps)
+        longer = replace(blocks, epochs=blocks.epochs + max(0, int(extra * blocks.batch_size / blocks.rows) - 1))
+        self.rungs[index] = _Rung(decay, longer)
+        self.spare_steps -= longer.steps - blocks.steps
+        return longer.steps - blocks.steps
 
     def _first_layer(self) -> RBM:
         """Return a new RBM with the model's units and the starting weights of its first layer."""

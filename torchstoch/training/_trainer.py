@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from .._kernels.belief_nets.interface import Offsets, Step
 from .._modes.clusters import Clustering
+from ..nn._belief_net import JOINT
 from ..optim import DampedAdam, PolyakAveraging
 from ._chains import Chains
 from ._fused import FusedSteps, Moves, can_fuse
@@ -147,8 +148,13 @@ class Trainer:
         self.catch_up()
         held = set(self._rule._parameters())
         for weights, sides in zip(self.stage.weights, self.stage.activities(batch), strict=True):
-            if weights.weight in held:
-                self._rule.observe(weights.weight, *sides, spared_axes=self._spared_axes())
+            if weights.weight not in held:
+                continue
+            # A decay toward 0 would undo the pre-training of the directed layers, where no long row marks a cluster.
+            is_joint = self.stage.name == JOINT
+            if is_joint and not self._rule._is_observed(weights.weight):
+                self._rule._spare_all(weights.weight)
+            self._rule.observe(weights.weight, *sides, spared_axes=None if is_joint else self._spared_axes())
 
     def _spared_axes(self) -> int:
         """Along each, a spared unit has a free parameter. With too few rows for that, it would memorise them."""

@@ -50,20 +50,23 @@ class DampedAdam(CenteredAdam):
     """
 
     @torch.no_grad()
-    def observe(self, weight: Tensor, inputs: Tensor, outputs: Tensor | None = None, spared_axes: int = 0) -> None:
+    def observe(
+        self, weight: Tensor, inputs: Tensor, outputs: Tensor | None = None, spared_axes: int | None = None
+    ) -> None:
         """Update the principal axes of one layer. A few hundred rows every few dozen steps are enough.
 
         Args:
             weight: W, of shape (outputs, inputs).
             inputs: What W multiplies, of shape (rows, inputs).
             outputs: For an RBM, which is damped on both sides, its hidden states for those rows.
-            spared_axes: How many of the inputs' first axes the penalty may spare; at most 32 count.
+            spared_axes: How many of the inputs' first axes the penalty may spare; at most 32 count. Without it,
+                what is spared stays as it was, which at first is nothing.
         """
         if not any(weight is each for each in self._parameters()):
             raise ValueError("weight is not among this optimizer's parameters; pass the layer's own weight")
         if is_sharded(weight):
             raise ValueError("weight is sharded, and damping needs all of it; keep this layer whole, as DDP does")
-        spared_axes = check_count("spared_axes", spared_axes, 0)
+        count = None if spared_axes is None else check_count("spared_axes", spared_axes, 0)
         given = {side: rows for side, rows in (("input", inputs), ("output", outputs)) if rows is not None}
         for side, rows in given.items():
             if weight.ndim != 2 or not len(inputs) or rows.shape != (len(inputs), weight.shape[_SIDES[side]]):
@@ -77,10 +80,16 @@ class DampedAdam(CenteredAdam):
         with torch.autocast(weight.device.type, enabled=False):
             for side, rows in given.items():
                 _follow(state, side, rows.to(state["anchor"]), share)
-            axes = state["input_axes"][:spared_axes]
+            if count is None:
+                return
+            axes = state["input_axes"][:count]
             along = weight.to(axes) @ axes.T
             spared = 1 - (along.norm(dim=1, keepdim=True) / _LONG).clamp(min=1) ** -4
             torch.mm(along * spared, axes, out=state["anchor"])
+
+    def _spare_all(self, weight: Tensor) -> None:
+        """Let the penalty draw `weight` toward its present value, and not toward 0."""
+        self._observations(weight)["anchor"].copy_(weight.detach())
 
     def _observations(self, weight: Tensor) -> Entry:
         """Return the state of `weight`, with room for what is observed. That changes in place from then on."""
