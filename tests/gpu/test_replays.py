@@ -46,7 +46,7 @@ def test_a_block_of_steps_is_one_graph_and_never_waits(gpu, path):
 @pytest.mark.slow
 def test_a_plain_step_keeps_to_its_budget(gpu):
     launches, waits = cost(gpu, timing.training_block("torch", gpu.device, timing.Size(6, 4, 5)))
-    assert 80 * LONGEST < launches <= (60 + 8 * 10) * LONGEST
+    assert 80 * LONGEST < launches <= (60 + 6 + 8 * 10) * LONGEST  # The step, its damping, and ten sweeps.
     assert waits == 0
 
 

@@ -154,13 +154,13 @@ def test_a_rate_that_is_too_high_is_reported_unless_the_model_survives_it():
     reports = []
     for _ in range(4):
         try:
-            fit(rbm := RBM(64, 256, visible="gaussian"), data, epochs=40, lr=0.07, seed=0, progress=False)
+            fit(rbm := RBM(64, 256, visible="gaussian"), data, epochs=40, lr=2, seed=0, progress=False)
         except (FloatingPointError, UserWarning) as report:
             reports.append(str(report))
         else:
             assert log_likelihood(rbm, data[:200], steps=300, chains=64, progress=False).value > independent
     assert reports
-    assert all("lr=0.07, so lower it" in report for report in reports)
+    assert all("lr=2, so lower it" in report for report in reports)
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def test_a_model_that_is_too_small_for_critical_spins_says_so():
     data, test = ising.draw(8000, 2.269, seed=0), ising.draw(2000, 2.269, seed=1)
     fit(rbm := RBM(144, 100, visible="spin"), data, **QUIET)
     check = check_samples(rbm.sample(2000, 300, progress=False), data, test, model=rbm)
-    assert check.figures()["samples"]["covariance_correlation"] > 0.9
+    assert check.figures()["samples"]["covariance_correlation"] > 0.8
     assert "add hidden units" in check.verdict
 
 

@@ -18,6 +18,7 @@ FILLING_SWEEPS = 4
 
 _FRESH_SWEEPS = 2 * FILLING_SWEEPS  # For a chain that starts anew.
 _LOOKS = 32
+_LOOKS_FOR_ONE_FOLD = 96  # Its score rests on a fifth of the values, and has no other folds to average its noise away.
 FOLDS = 5
 _MOST_KNOWN_FOR_A_POOL = 0.5  # As a fraction. With more, the known values choose a chain's mode by themselves.
 _SCORING_DRAWS = 256
@@ -69,9 +70,10 @@ def known_pseudo_likelihood(
     assert rows.known is not None
     known = rows.known.take(picks).cpu()
     dealt = torch.randint(FOLDS, known.shape, generator=derive_generator(seed, "folds"), device="cpu")
+    count = _LOOKS_FOR_ONE_FOLD if folds == 1 else _LOOKS
     total = 0.0
     for fold in range(folds):
-        total += _log_probability(model, filler, rows, picks, known & (dealt == fold), known & (dealt != fold))
+        total += _log_probability(model, filler, rows, picks, known & (dealt == fold), known & (dealt != fold), count)
     return total * int(known.sum()) / max(int((known & (dealt < folds)).sum()), 1) / len(picks)
 
 
@@ -86,9 +88,9 @@ def score_known_values(rbm: RBM, rows: Rows, backend: Backend) -> float:
 
 
 def _log_probability(
-    model: BeliefNet, filler: Filler, rows: Rows, picks: Tensor, scored: Tensor, given: Tensor
+    model: BeliefNet, filler: Filler, rows: Rows, picks: Tensor, scored: Tensor, given: Tensor, count: int
 ) -> float:
-    """Return the sum over the `scored` cells of log P(cell | the `given` cells of its row)."""
+    """Return the sum over the `scored` cells of log P(cell | the `given` cells of its row), by `count` looks."""
     backend = filler.backend
     units = model._units.frozen(backend.cast)
     scored = scored.to(backend.device)
@@ -99,11 +101,11 @@ def _log_probability(
     _, hidden = filler.sweep(data, clamped, filler.up.sample(data), _FRESH_SWEEPS)
     true_units = units.of_likeliest(torch.arange(truth.numel(), device=backend.device).view_as(truth), truth)[scored]
     looks = []
-    for _ in range(_LOOKS):
+    for _ in range(count):
         _, hidden = filler.sweep(data, clamped, hidden, 1)
         fields = backend.cast(model._visible_fields(backend.to_tensor(hidden, model._widths()[1])))
         looks.append(units.log_prob(fields, truth).take(true_units))
     # The logarithm of a short mean is too low, and more so for a sharper model. The jackknife removes most of that.
-    halves = torch.stack(looks).unflatten(0, (2, -1)).logsumexp(1) - math.log(_LOOKS / 2)
+    halves = torch.stack(looks).unflatten(0, (2, -1)).logsumexp(1) - math.log(count / 2)
     whole = halves.logsumexp(0) - math.log(2)
     return float((2 * whole - halves.mean(0)).sum())

@@ -105,6 +105,7 @@ class DecaySearch:
         source = Source.for_training(stage, self.rows)
         indifference = min(_INDIFFERENCE[0] * self.model.sizes[0], _INDIFFERENCE[1])
         scores: list[Score] = []
+        fits: list[float] = []
         total = sum(rung.blocks.steps for rung in self.rungs)
         with Bar(desc="choosing weight_decay", total=total, unit="step", leave=False, disable=not progress) as bar:
             for index, (decay, blocks) in enumerate(self.rungs):
@@ -123,15 +124,23 @@ class DecaySearch:
                 weighing = weigh_trial(stage, start.clustering, examples, max(_SCORING_SWEEPS, blocks.steps // 3))
                 score = held_out_score(stage, weighing, self.held_out)
                 # A finished model has its shares set more finely than a trial can afford.
-                scores.append(score._replace(value=score.value + weighing.imbalance * (score.stderr > 0)))
+                lost = weighing.imbalance * (score.stderr > 0)
+                # A weaker decay can only fit the training rows better, so a fall there is the trial's own error.
+                fits.append(held_out_score(stage, weighing, self.rows).value + lost)
+                scores.append(score._replace(value=score.value + lost + max(fits) - fits[-1]))
                 if index and max(scores).value - min(scores).value < _INDIFFERENCE[1]:
                     bar.total += self._lengthen(index + 1)
                 elif evident_lead(max(scores), scores[-1]) > indifference:
                     break
-        place = peak([score.value for score in scores], indifference)
+            else:
+                if scores[-1].value > max(scores).value - _INDIFFERENCE[1]:  # The ladder has ended before any peak.
+                    return min(self.rungs[-1].decay / _FACTOR, settings.weight_decay)
+        return self._decay_at(peak([score.value for score in scores], indifference))
+
+    def _decay_at(self, place: float) -> float:
+        """Return the decay that holds the whole run back as much as this place on the ladder held the path."""
+        settings = self.settings
         decay = self.rungs[0].decay / _FACTOR**place * self.rungs[0].blocks.rows / settings.rows
-        if place == len(self.rungs) - 1 and self.rungs[-1].decay > settings.weight_decay:
-            return settings.weight_decay  # The budget ended the ladder, and nothing speaks against the usual decay.
         path = sum(rung.blocks.steps for rung in self.rungs[: round(place) + 1])
         whole = Blocks(settings.rows, settings.batch_size, settings.epochs).steps
         return decay + min(2 * decay, _EARLY_STOPPING / settings.lr * (1 / (_LR_FRACTION * path) - 1 / whole))

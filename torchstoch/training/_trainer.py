@@ -11,6 +11,7 @@ from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
 from .._kernels.belief_nets.interface import Offsets, Step
+from .._kernels.one_thread import on_one_thread
 from .._modes.clusters import Clustering
 from ..nn._belief_net import JOINT
 from ..optim import DampedAdam, PolyakAveraging
@@ -143,6 +144,7 @@ class Trainer:
         is_blind = not self._rule._is_observed(self.parameters[0])
         return is_blind or crosses(range(self.steps - 1, self.steps + count - 1), period)
 
+    @on_one_thread()
     def observe(self, batch: Batch) -> None:
         assert isinstance(self._rule, DampedAdam)
         self.catch_up()

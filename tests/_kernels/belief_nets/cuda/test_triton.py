@@ -32,7 +32,7 @@ def test_a_dbns_likelihood_matches_enumeration(triton_device):
 
 
 ON_TENSOR_CORES = {"sample", "score", "write_fields", "anneal", "contrast", "sweeps", "annealing_sweeps"}
-OTHERS = {"draw", "choose", "advance", "statistics", "move_offset", "update_weights", "update_bias"}
+OTHERS = {"draw", "choose", "advance", "statistics", "move_offset", "find_direction", "update_weights", "update_bias"}
 
 
 @pytest.mark.slow
