@@ -80,9 +80,18 @@ class Bins:
         return np.array([NormalDist().inv_cdf(rank) for rank in ranks])
 
     def places(self) -> list[float | None]:
-        """Return the score of each bin for an ordered unit. A pile among other values stands apart, and has None."""
+        """Return the score of each bin for an ordered unit. A pile among other values stands apart, and has None.
+
+        It is the mean of the bin's normal score and its standard score. Ranks alone would hide a gap in the values,
+        and values alone would crowd the bins beside a long tail.
+        """
+        ranked = self.normal_scores()
+        values = self.means() / (abs(self.means()).max() or 1)  # Their squares could overflow.
+        deviations = values - np.average(values, weights=self.rows)
+        sd = math.sqrt(np.average(deviations**2, weights=self.rows)) or 1
+        scores = (ranked + (deviations / sd).clip(ranked[0], ranked[-1])) / 2
         is_discrete = self.is_discrete
-        pairs = zip(self.normal_scores().round(3).tolist(), self.piles, strict=True)
+        pairs = zip(scores.round(3).tolist(), self.piles, strict=True)
         return [score if pile is None or is_discrete else None for score, pile in pairs]
 
     def codes(self, values: Numbers) -> Numbers:
