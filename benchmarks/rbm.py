@@ -38,7 +38,7 @@ from torchstoch.training import PCD, fit
 from torchstoch.training._trainer import Trainer
 
 LONG_RUN = {"epochs": 400, "lr": 0.006, "weight_decay": 3e-5}
-SHORT_RUN = {"epochs": 8, "lr": 0.08}
+SHORT_RUN = {"epochs": 12}
 RELEASED_SHORT_RUN = {"epochs": 12, "lr": 0.03}
 PEER_BUDGET = 10  # In E.
 PEER_SETTINGS = {
