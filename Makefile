@@ -23,6 +23,7 @@ lint: .venv/test-extra
 	$(BIN)/mypy
 
 bench: .venv/bench-extra
+	test -f runs/mnist-dbn/model.pt || $(BIN)/torchstoch mnist-dbn --overwrite
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(ARGS) || exit; done
 
 # These two install nothing: links stand in for the packages that setup.cfg renames.

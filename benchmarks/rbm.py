@@ -37,7 +37,7 @@ from torchstoch.optim import DecayingSGD, PolyakAveraging
 from torchstoch.training import PCD, fit
 from torchstoch.training._trainer import Trainer
 
-LONG_RUN = {"epochs": 400, "lr": 0.006, "weight_decay": 3e-5}
+LONG_RUN = {"epochs": 300, "lr": 0.02, "weight_decay": 3e-5}
 SHORT_RUN = {"epochs": 12}
 RELEASED_SHORT_RUN = {"epochs": 12, "lr": 0.03}
 PEER_BUDGET = 10  # In E.

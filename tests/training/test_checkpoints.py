@@ -109,7 +109,8 @@ def test_a_checkpoint_moves_between_back_ends(data, path):
     history = fit(resumed, data, checkpoint=path, backend="torch", **SETTINGS)
     assert [record["stage"] for record in history] == ["layer 1"] * 2 + ["layer 2"] * 2 + ["joint"] * 2
     for before, after in zip(stopped.parameters(), resumed.parameters(), strict=True):
-        assert 0 < (after - before).abs().max() < 0.1  # No more than 86 small steps can move them.
+        # No more than 86 small steps can move them. A centered bias also takes up the moves of all its weights.
+        assert 0 < (after - before).abs().max() < (0.1 if before.ndim == 2 else 0.5)
 
 
 def test_an_interrupted_model_resumes_in_the_same_process(data, path):
