@@ -57,7 +57,8 @@ class SampleCheck:
             return f"A classifier cannot tell the samples from real rows {figure}."
         samples, real = self.distances["samples"], self.distances.get("held out", self.distances["data"])
         stderr = math.sqrt(samples.var() / len(samples) + real.var() / len(real))
-        if real.mean() - samples.mean() > _STANDARD_ERRORS * stderr:
+        # Any error in the shares of dense and sparse regions moves the distances a little. Copies move them far.
+        if real.mean() - samples.mean() > max(_STANDARD_ERRORS * stderr, float(real.std()) / 2):
             advice = "They lie too near the training rows, so train on more rows or with more weight decay."
         else:
             advice = "The model misses some of the data's structure, so add hidden units or train it for longer."

@@ -38,6 +38,7 @@ _RELAXATION = 0.02  # The weights forget a start in about so many steps, over th
 # Stopping early acts as a decay of about this much, over the learning rate times the steps. The whole run has less of
 # that than the path had, and makes up for it.
 _EARLY_STOPPING = 0.04
+_CARRIED_OVER = 0.9
 _LEAST_STEPS = 128
 _SADDLE_STEPS = 1024
 _LR_FRACTION = 0.5  # A rung is too short for the noise of the whole run's rate to die away.
@@ -133,9 +134,19 @@ class DecaySearch:
                 elif evident_lead(max(scores), scores[-1]) > indifference:
                     break
             else:
-                if scores[-1].value > max(scores).value - _INDIFFERENCE[1]:  # The ladder has ended before any peak.
+                if self._has_room(scores, max(fits) - fits[0]):
                     return min(self.rungs[-1].decay / _FACTOR, settings.weight_decay)
         return self._decay_at(peak([score.value for score in scores], indifference))
+
+    def _has_room(self, scores: list[Score], fit_gain: float) -> bool:
+        """Say whether a ladder that has run out speaks for a weaker decay than its last.
+
+        It must not have peaked. Below the usual decay, most of what the training rows gained must carry over too,
+        or a run that is longer than the rungs would memorise them.
+        """
+        gain = scores[-1].value - scores[0].value + _INDIFFERENCE[1]
+        is_safe = self.rungs[-1].decay > self.settings.weight_decay or gain > _CARRIED_OVER * fit_gain
+        return is_safe and scores[-1].value > max(scores).value - _INDIFFERENCE[1]
 
     def _decay_at(self, place: float) -> float:
         """Return the decay that holds the whole run back as much as this place on the ladder held the path."""
