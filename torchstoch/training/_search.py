@@ -37,7 +37,7 @@ _EXPONENTS = range(3, -3, -1)  # Of the factor, on the decay that the number of 
 _RELAXATION = 0.02  # The weights forget a start in about so many steps, over the learning rate times the decay.
 # Stopping early acts as a decay of about this much, over the learning rate times the steps. The whole run has less of
 # that than the path had, and makes up for it.
-_EARLY_STOPPING = 0.04
+_EARLY_STOPPING = 0.08
 _CARRIED_OVER = 0.9
 _LEAST_STEPS = 128
 _SADDLE_STEPS = 1024
