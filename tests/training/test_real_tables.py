@@ -61,6 +61,8 @@ def test_the_defaults_reach_the_best_published_likelihood_of_nips(reference):
     assert log_likelihood(rbm, test, steps=1000, seed=0).value > -272.4
 
 
+# Whether a few chains land in one of the model's narrow modes is a matter of chance, and `sample` then says so.
+@pytest.mark.filterwarnings("ignore:the samples may not have the model's own shares:UserWarning")
 def test_samples_of_silhouettes_are_whole_and_varied_shapes(reference):
     data, test = read(reference, "silhouettes", "train", "test")
     fit(rbm := RBM(784, 200), data, **QUIET)

@@ -141,11 +141,11 @@ class DecaySearch:
     def _has_room(self, scores: list[Score], fit_gain: float) -> bool:
         """Say whether a ladder that has run out speaks for a weaker decay than its last.
 
-        It must not have peaked. Below the usual decay, most of what the training rows gained must carry over too,
+        It must not have peaked. Near the usual decay, most of what the training rows gained must carry over too,
         or a run that is longer than the rungs would memorise them.
         """
         gain = scores[-1].value - scores[0].value + _INDIFFERENCE[1]
-        is_safe = self.rungs[-1].decay > self.settings.weight_decay or gain > _CARRIED_OVER * fit_gain
+        is_safe = _EXPONENTS[len(self.rungs) - 1] > 1 or gain > _CARRIED_OVER * fit_gain
         return is_safe and scores[-1].value > max(scores).value - _INDIFFERENCE[1]
 
     def _decay_at(self, place: float) -> float:
