@@ -39,7 +39,7 @@ from torchstoch.training._trainer import Trainer
 
 LONG_RUN = {"epochs": 300, "lr": 0.02, "weight_decay": 3e-5}
 SHORT_RUN = {"epochs": 12}
-RELEASED_SHORT_RUN = {"epochs": 12, "lr": 0.03}
+RELEASED_SHORT_RUN = {"epochs": 15, "lr": 0.03}
 PEER_BUDGET = 10  # In E.
 PEER_SETTINGS = {
     ScikitLearn: [{"lr": 0.01}, {"lr": 0.03}, {"lr": 0.1}],

@@ -43,6 +43,7 @@ _LEAST_STEPS = 128
 _SADDLE_STEPS = 1024
 _LR_FRACTION = 0.5  # A rung is too short for the noise of the whole run's rate to die away.
 _SCORING_SWEEPS = 200
+_SEEN_WITH_MISSING = 300  # The training rows that are scored, where each needs chains of its own.
 # Of scores that differ by less than so many nats a column, and so many in all, the stronger decay's is preferred. Its
 # chains mix better, and its rung had less training behind it.
 _INDIFFERENCE = (1e-3, 0.1)
@@ -107,6 +108,7 @@ class DecaySearch:
         indifference = min(_INDIFFERENCE[0] * self.model.sizes[0], _INDIFFERENCE[1])
         scores: list[Score] = []
         fits: list[float] = []
+        seen = self.rows if self.rows.known is None else self.rows.subset(self.rows.spread(_SEEN_WITH_MISSING))
         total = sum(rung.blocks.steps for rung in self.rungs)
         with Bar(desc="choosing weight_decay", total=total, unit="step", leave=False, disable=not progress) as bar:
             for index, (decay, blocks) in enumerate(self.rungs):
@@ -127,7 +129,7 @@ class DecaySearch:
                 # A finished model has its shares set more finely than a trial can afford.
                 lost = weighing.imbalance * (score.stderr > 0)
                 # A weaker decay can only fit the training rows better, so a fall there is the trial's own error.
-                fits.append(held_out_score(stage, weighing, self.rows).value + lost)
+                fits.append(held_out_score(stage, weighing, seen).value + lost)
                 scores.append(score._replace(value=score.value + lost + max(fits) - fits[-1]))
                 if index and max(scores).value - min(scores).value < _INDIFFERENCE[1]:
                     bar.total += self._lengthen(index + 1)
