@@ -132,7 +132,8 @@ class DecaySearch:
                 fits.append(held_out_score(stage, weighing, seen).value + lost)
                 scores.append(score._replace(value=score.value + lost + max(fits) - fits[-1]))
                 if index and max(scores).value - min(scores).value < _INDIFFERENCE[1]:
-                    bar.total += self._lengthen(index + 1)
+                    total += self._lengthen(index + 1)
+                    bar.total = total
                 elif evident_lead(max(scores), scores[-1]) > indifference:
                     break
             else:

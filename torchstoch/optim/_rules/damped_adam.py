@@ -51,7 +51,7 @@ class DampedAdam(CenteredAdam):
 
     @torch.no_grad()
     def observe(
-        self, weight: Tensor, inputs: Tensor, outputs: Tensor | None = None, spared_axes: int | None = None
+        self, weight: Tensor, inputs: Tensor, outputs: Tensor | None = None, *, spared_axes: int | None = None
     ) -> None:
         """Update the principal axes of one layer. A few hundred rows every few dozen steps are enough.
 
