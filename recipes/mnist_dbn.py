@@ -87,9 +87,8 @@ def load_data(arguments: argparse.Namespace) -> tuple[Tensor, Tensor]:
 def rough_likelihood(dbn: DBN, train: Tensor, epochs: int, seed: int, backend: str) -> Any:
     """Return a callback that adds a quick estimate of the likelihood to a few records of the history."""
     probe = datasets.binarize(train[:: len(train) // 500 + 1], seed=0)
-    spacing = math.ceil(epochs / 100) * math.ceil(
-        min(epochs, 100) / ROUGH_SCORES
-    )  # The history has at most 100 records.
+    # The history has at most 100 records.
+    spacing = math.ceil(epochs / 100) * math.ceil(min(epochs, 100) / ROUGH_SCORES)
     settings: dict[str, Any] = {"seed": seed, "backend": backend, "progress": False}
 
     def callback(record: dict[str, Any]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Models and checkpoints of format 2, which every later release must open. They are never regenerated."""
+"""Models of format 2, and checkpoints from then on, which every later release must open. None is ever regenerated."""
 
 import json
 import shutil
@@ -14,6 +14,7 @@ from torchstoch.nn import DBN, RBM, SigmoidBeliefNet
 from torchstoch.training import PCD, fit
 
 FOLDER = Path(__file__).parent / "fixtures" / "format-2" / "models"
+FORMAT_3 = Path(__file__).parent / "fixtures" / "format-3" / "models"
 EPOCHS = 60
 _INDICES = torch.arange(120)[:, None]
 IS_RARE = _INDICES % 4 == 0
@@ -58,9 +59,13 @@ def test_a_model_keeps_its_summary_and_its_schema(tmp_path):
     assert set(mixed.schema.decode(mixed.sample(100, 10))["eyes"]) == set(FRAME["eyes"])
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_half_finished_run_goes_on_to_as_good_an_end(name, tmp_path):
-    path = shutil.copy(FOLDER / f"{name}.checkpoint", tmp_path)
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [*((FOLDER, name) for name in MODELS), *((FORMAT_3, name) for name in ("rbm", "mixed-rbm", "dbn"))],
+    ids=lambda value: value.parent.name if isinstance(value, Path) else value,
+)
+def test_a_half_finished_run_goes_on_to_as_good_an_end(folder, name, tmp_path):
+    path = shutil.copy(folder / f"{name}.checkpoint", tmp_path)
     before = torch.load(path)["training"]["history"]
     new = []
     assert train(name, model := MODELS[name](), checkpoint=path, callback=new.append) == before + new
@@ -68,8 +73,9 @@ def test_a_half_finished_run_goes_on_to_as_good_an_end(name, tmp_path):
     assert log_likelihood(model, rows_for(name), seed=0).value > saved_likelihood(name) - 0.5
 
 
-def test_a_half_finished_loop_of_ones_own_goes_on():
-    saved = torch.load(FOLDER / "pcd.pt")
+@pytest.mark.parametrize("folder", [FOLDER, FORMAT_3], ids=["format-2", "format-3"])
+def test_a_half_finished_loop_of_ones_own_goes_on(folder):
+    saved = torch.load(folder / "pcd.pt")
     rbm = RBM(24, 3)
     rbm.load_state_dict(saved["weights"])
     before = log_likelihood(rbm, BITS).value
@@ -79,4 +85,5 @@ def test_a_half_finished_loop_of_ones_own_goes_on():
     for _ in range(100):
         trainer.step(BITS)
     trainer.finish()
+    assert trainer.steps_taken == 200
     assert log_likelihood(rbm, BITS).value > before

@@ -143,9 +143,9 @@ class Descent(Run):
         if probe is not None:
             record |= {"validation_pseudo_likelihood": probe.scores(kept.stage).whole, "kept_epoch": epoch}
         if kept.clustering is not None and kept.weighing is not None:
-            error = self._share_error(kept.stage, kept.clustering, kept.weighing.share_error)
-            if kept.weighing.effective_size > self.settings.chains:  # Then AIS is the better measure, mixing or not.
-                error = kept.weighing.share_error
+            error = kept.weighing.share_error
+            if kept.weighing.effective_size <= self.settings.chains:  # Otherwise AIS is the better measure in any case.
+                error = self._share_error(kept.stage, kept.clustering, error)
             record["share_error"] = max(error, kept.weighing.least_share_error)
             warn_of_modes(kept.weighing)
         return record

@@ -38,9 +38,9 @@ _RELAXATION = 0.02  # The weights forget a start in about so many steps, over th
 # Stopping early acts as a decay of about this much, over the learning rate times the steps. The whole run has less of
 # that than the path had, and makes up for it.
 _EARLY_STOPPING = 0.08
-_CARRIED_OVER = 0.9
+_CARRIED_OVER = 0.9  # Held-out rows that get less of the training rows' gain show memorising.
 _LEAST_STEPS = 128
-_SADDLE_STEPS = 1024
+_SADDLE_STEPS = 1024  # For a rung that starts from weights near 0.
 _LR_FRACTION = 0.5  # A rung is too short for the noise of the whole run's rate to die away.
 _SCORING_SWEEPS = 200
 _SEEN_WITH_MISSING = 300  # The training rows that are scored, where each needs chains of its own.
