@@ -87,6 +87,7 @@ def _seeded(request):
     is_simulated = request.config.getoption("--simulate-cuda") and request.node.get_closest_marker("cuda")
     with SimulatedDevice() if is_simulated else nullcontext():
         torch.manual_seed(0)
+        torch.distributions.Distribution.set_default_validate_args(True)  # `torch.compile` turns it off for good.
         yield
 
 
