@@ -19,7 +19,7 @@ from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import RBM
 from torchstoch.optim import DampedAdam
 from torchstoch.optim._rules import damped_adam
-from torchstoch.training import _correction, _loop, _search, _start, fit
+from torchstoch.training import _correction, _loop, _search, _start, _trainer, fit
 from torchstoch.training._chains import Chains
 from torchstoch.training._divergence import Safeguard
 
@@ -34,8 +34,8 @@ AIS = {"chains": 128, "steps": 2000, "seed": 0, "progress": False}
 _observe = DampedAdam.observe
 
 
-def _observe_without_damping(rule: DampedAdam, weight: Tensor, *sides: Tensor, spared_axes: int) -> None:
-    _observe(rule, weight, *sides, spared_axes=spared_axes)
+def _observe_without_damping(rule: DampedAdam, weight: Tensor, *sides: Tensor, **spared: float) -> None:
+    _observe(rule, weight, *sides, **spared)
     for side in ("input", "output"):
         rule._damping(weight, side).cuts.zero_()
         rule._damping(weight, side).scale.fill_(1)
@@ -45,6 +45,7 @@ WITHOUT = {
     "nothing": nullcontext,
     "damping": lambda: patch.object(DampedAdam, "observe", _observe_without_damping),
     "sparing long rows the decay": lambda: patch.object(damped_adam, "_LONG", torch.inf),
+    "sparing large weights": lambda: patch.object(_trainer, "_DEGREES_OF_FREEDOM", 1e12),
     "a unit for each distant cluster": lambda: patch.object(_start, "_DISTANT_GAP", torch.inf),
     "jumps": lambda: patch.object(Chains, "jump", lambda *_: None),
     "corrections during training": lambda: patch.object(_loop.Loop, "_due_effort", lambda *_: None),

@@ -11,7 +11,6 @@ from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN, RBM
 from torchstoch.training import _descent, _search, fit
 from torchstoch.training._schedule import Schedule
-from torchstoch.training._search import peak
 
 QUIET = {"seed": 0, "progress": False}
 
@@ -19,15 +18,6 @@ QUIET = {"seed": 0, "progress": False}
 def noise(rows):
     """Independent columns, in which all that an RBM can add is what it has memorised."""
     return (torch.rand(rows, 60) < torch.linspace(0.2, 0.8, 60)).float()
-
-
-@pytest.mark.parametrize("place", [0, 0.8, 2.4, 3.0, 5])
-def test_the_search_finds_the_peak_of_a_parabola(place):
-    assert peak([-((rung - place) ** 2) for rung in range(6)], indifference=0.01) == pytest.approx(place)
-
-
-def test_of_equal_scores_the_search_takes_the_stronger_decay():
-    assert peak([-1.0, -0.995, -0.999, -2.0], indifference=0.01) == 0
 
 
 def test_the_search_has_a_bar_with_a_total_and_leaves_the_rate_alone(monkeypatch):

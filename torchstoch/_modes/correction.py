@@ -42,7 +42,6 @@ class Weighing(NamedTuple):
         share_error: The largest difference between a share in the model and in the data.
         is_off: Whether any share differs by more than the noise of the draws can explain.
         is_astray: Whether most of the mass lies far from the data.
-        imbalance: The nats a row that the model loses by the shares of its clusters.
     """
 
     draws: Tensor
@@ -50,7 +49,6 @@ class Weighing(NamedTuple):
     share_error: float
     is_off: bool
     is_astray: bool
-    imbalance: float
 
     @property
     def effective_size(self) -> float:
@@ -120,15 +118,12 @@ class Correction:
         size = particles.effective_size
         angles = [((size * torch.cat(each) + 3 / 8) / (size + 3 / 4)).sqrt().asin() for each in (found, wanted)]
         score = 2 * math.sqrt(size) * float((angles[0] - angles[1]).abs().max())
-        # A cluster that no draw has reached would count as infinitely wrong.
-        imbalance = torch.xlogy(wanted[1], wanted[1] / found[1].clamp(min=1 / effort.chains)).sum()
         return Weighing(
             draws,
             particles.log_weights,
             self.share_error(draws, particles.log_weights),
             is_off=score > _STANDARD_ERRORS,
             is_astray=modes.is_mostly_astray(particles),
-            imbalance=float(imbalance),
         )
 
     def _tilt(self, weighing: Weighing) -> Tilt:
@@ -171,9 +166,7 @@ class Correction:
 
     def refine(self, effort: Effort, progress: bool = False) -> None:
         """Tilt once more, by draws so many that their noise is less than any error that `balance` leaves."""
-        tilt = self._tilt(self.weigh(effort, progress))
-        if tilt.gain > 0:
-            self._apply(tilt)
+        self._apply(self._tilt(self.weigh(effort, progress)))
 
     def balance(self, effort: Effort, progress: bool = False) -> Weighing:
         """Tilt until no share is evidently off or no tilt helps, and return a weighing of the model as it is left.

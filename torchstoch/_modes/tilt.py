@@ -22,7 +22,7 @@ _PENALTY = 0.25  # On the squared length of a tilt, in standard deviations withi
 # Likewise. If the draws do not surround the data's mean, the best tilt for them is so long that it wrecks every mode.
 _LONGEST = 1.0
 _NEWTON_STEPS = 60
-_STEP_SIZES = [2.0**-halvings for halvings in range(30)]
+_STEP_SIZES = [0.0, *(2.0**-halvings for halvings in range(30))]
 
 
 class Tilt(NamedTuple):
@@ -58,14 +58,17 @@ def find_tilt(weights: Weights, units: Units, data: Tensor, labels: Tensor, draw
     floors = torch.cat([data.new_full((width,), _VISIBLE_VARIANCE), data.new_full((hidden_units,), _HIDDEN_VARIANCE)])
     directions = _discriminants(data_features, labels, floors)
     positions = (features(draws) - data_features.mean(0)).double() @ directions
-    coefficients = _maximise(positions, log_weights)
+    # Few draws overfit a tilt along many directions, so it is shortened to the length that does best on other draws.
     halves = [(positions[half::2], log_weights[half::2]) for half in (0, 1)]
-    gain = sum(float(_gain(*one, _maximise(*other))) for one, other in (halves, halves[::-1])) / 2
+    fractions = positions.new_tensor(_STEP_SIZES)[:, None]
+    gains = [_gain(*one, fractions * _maximise(*other)) for one, other in (halves, halves[::-1])]
+    gain, best = torch.stack(gains).mean(0).max(0)
+    coefficients = fractions[best] * _maximise(positions, log_weights)
     visible_bias, hidden_bias = (directions @ coefficients).split([width, hidden_units])
     assert weights.input_bias is not None
     tilted = Weights(weights.weight, weights.bias + hidden_bias.to(data), weights.input_bias + visible_bias.to(data))
     after, before = (_log_weights(each, units.statistic(draws)) for each in (tilted, weights))
-    return Tilt(visible_bias, hidden_bias, log_weights + after - before, gain)
+    return Tilt(visible_bias, hidden_bias, log_weights + after - before, float(gain))
 
 
 @torch.autocast("cpu", enabled=False)
@@ -104,7 +107,7 @@ def _gain(positions: Tensor, log_weights: Tensor, coefficients: Tensor) -> Tenso
 
 def _maximise(positions: Tensor, log_weights: Tensor) -> Tensor:
     coefficients = positions.new_zeros(positions.shape[1])
-    step_sizes = positions.new_tensor([0.0, *_STEP_SIZES])[:, None]
+    step_sizes = positions.new_tensor(_STEP_SIZES)[:, None]
     for _ in range(_NEWTON_STEPS):
         weights = (log_weights + positions @ coefficients).softmax(0)
         mean = weights @ positions

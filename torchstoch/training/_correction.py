@@ -92,11 +92,6 @@ def correct_iterate(trainer: Trainer, source: Source, effort: Effort) -> Finding
     return Finding(weighing.share_error, weighing.effective_size / effort.chains)
 
 
-def weigh_trial(stage: Stage, clustering: Clustering, examples: Tensor, sweeps: int) -> Weighing:
-    """Correct a model as far as is needed to compare it with others."""
-    return _on_leader(stage, clustering, examples, lambda each: each.balance(Effort(_CHAINS, sweeps)))
-
-
 def correct_model(stage: Stage, clustering: Clustering, source: Source, trainer: Trainer, progress: bool) -> Weighing:
     """Correct a model whose training has ended, with an effort in proportion to that training.
 

@@ -1,26 +1,29 @@
-"""Choosing the weight decay on held-out rows, along a regularisation path of the first layer.
+"""Choosing the weight decay on held-out rows, in one short run of the first layer that adapts it as it goes.
 
-One RBM is trained under a ladder of decays, from strong to weak, and each rung goes on from the weights of the last. So
-the whole search costs a part of one run, and it ends soon after the held-out likelihood has begun to fall.
+Let S be the mean of h vᵀ over some rows, and R the part of the weights that is penalised. Where training comes to rest,
+the gradient of the training rows' likelihood is λR, so that of the held-out rows' is λR − (S_training − S_held-out). A
+change of λ moves the weights along D, which is R over the curvature. So the held-out likelihood is at its best when
+λ = ⟨D, S_training − S_held-out⟩ / ⟨D, R⟩. That is MacKay's (1992) update of a prior's precision, with the effective
+number of weights measured on held-out rows. The model's own term cancels, so it needs no partition function.
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import Backend
+from .._kernels.one_thread import on_one_thread
 from .._progress import Bar
 from .._seeds import derive_generator, derive_seed
 from ..nn import DBN, RBM
 from ..nn._belief_net import layer_stage
-from ._correction import FEW_EXAMPLES, weigh_trial
 from ._divergence import Safeguard
-from ._finish import Score, evident_lead, held_out_score
 from ._loop import Loop
+from ._optimizers import centered_rule
 from ._schedule import Blocks, Schedule
 from ._settings import Settings
 from ._source import Source
@@ -29,149 +32,81 @@ from ._start import start_stage
 from ._trainer import Trainer
 
 _LEAST_ROWS = 30
-_HELD_OUT_FRACTION = 0.15
-_MOST_HELD_OUT = 1000
-_SAFE_EPOCHS = 30  # So few visits do not memorise a row. The search may take as many steps as the run has beyond them.
-_FACTOR = 3.0
-_EXPONENTS = range(3, -3, -1)  # Of the factor, on the decay that the number of rows suggests.
-_RELAXATION = 0.02  # The weights forget a start in about so many steps, over the learning rate times the decay.
-# Stopping early acts as a decay of about this much, over the learning rate times the steps. The whole run has less of
-# that than the path had, and makes up for it.
-_EARLY_STOPPING = 0.08
-_CARRIED_OVER = 0.9  # Held-out rows that get less of the training rows' gain show memorising.
-_LEAST_STEPS = 128
-_SADDLE_STEPS = 1024  # For a rung that starts from weights near 0.
-_LR_FRACTION = 0.5  # A rung is too short for the noise of the whole run's rate to die away.
-_SCORING_SWEEPS = 200
-_SEEN_WITH_MISSING = 300  # The training rows that are scored, where each needs chains of its own.
-# Of scores that differ by less than so many nats a column, and so many in all, the stronger decay's is preferred. Its
-# chains mix better, and its rung had less training behind it.
-_INDIFFERENCE = (1e-3, 0.1)
-
-
-class _Rung(NamedTuple):
-    decay: float
-    blocks: Blocks
+_HELD_OUT_FRACTION = 0.25
+_EXAMPLES = 1500  # The most rows that are held out, and the most of each set that an update reads.
+_SAFE_EPOCHS = 30  # So few visits do not memorise a row. The search has a third of the epochs beyond them.
+_UPDATES = 8
+_CONJUGATE_STEPS = 6  # They take out the stiffest directions, which have most of the noise. More would fit the rows.
+_LEAST_FRACTION = 0.1  # Of the usual decay. Without any, weights grow until the chains stop mixing.
+_MOST_CHANGE = 3.0  # In one update. The formula holds at rest, and the weights lag behind their decay.
 
 
 @dataclass
 class DecaySearch:
-    """The search for a new `model` with these `settings`, which trains on `rows` and scores on `held_out`."""
+    """The search for a new `model` with these `settings`, which trains on `rows` and compares them with `held_out`."""
 
     model: RBM | DBN
     rows: Rows
     held_out: Rows
     settings: Settings
     backend: Backend
-    rungs: list[_Rung]
-    spare_steps: float
+    blocks: Blocks
 
     @classmethod
     def plan(
         cls, model: RBM | DBN, rows: Rows, validation: Rows | None, settings: Settings, backend: Backend
     ) -> Self | None:
-        """Return None if the run cannot pay for two rungs, or if the model may have seen the rows to be held out."""
+        """Return None if the run is too short to need one, or if the model may have seen the rows to be held out."""
         has_rows = min(backend.processes.gather(len(_weighty(rows)))) >= _LEAST_ROWS
         if not (has_rows and settings.epochs > _SAFE_EPOCHS and model._is_new()):
             return None
         if validation is None:
             rows, validation = _split(rows, settings.seed)
         count = sum(backend.processes.gather(rows.count))
-        batch_size = min(settings.batch_size, count)
-        whole = Blocks(settings.rows, settings.batch_size, settings.epochs).steps
-        budget = whole * (1 - _SAFE_EPOCHS / settings.epochs)
-        rungs = []
-        for exponent in _EXPONENTS:
-            decay = settings.weight_decay * _FACTOR**exponent
-            steps = max(_LEAST_STEPS, min(_RELAXATION / (_LR_FRACTION * settings.lr * decay), whole / 4))
-            blocks = Blocks(count, batch_size, math.ceil(steps * batch_size / count), records=1)
-            if blocks.steps > budget:
-                break
-            budget -= blocks.steps
-            rungs.append(_Rung(decay, blocks))
-        return cls(model, rows, validation, settings, backend, rungs, budget) if len(rungs) > 1 else None
+        epochs = math.ceil((settings.epochs - _SAFE_EPOCHS) / 3)
+        blocks = Blocks(count, min(settings.batch_size, count), epochs, records=_UPDATES)
+        return cls(model, rows, validation, settings, backend, blocks)
 
     @torch.inference_mode(False)
     def run(self, may_retreat: bool, progress: bool) -> float:
         """Return the decay for the whole run, on all the rows."""
         settings = self.settings
         backend = self.backend
-        backend.reseed(derive_seed(settings.seed, "search", backend.processes.rank))
+        seed = derive_seed(settings.seed, "search")
+        backend.reseed(derive_seed(seed, backend.processes.rank))
         stage = build_stage(layer_stage(0), self._first_layer(), backend)
-        weight = stage.weights[0].weight.detach()
-        noise = weight.clone()
         start = start_stage(stage, self.rows)
-        assert start.clustering is not None
-        trainer = Trainer(stage, Schedule(None, _LR_FRACTION * settings.lr, None), settings.weight_decay, settings.eta)
+        schedule = Schedule(self.blocks.steps, settings.lr, settings.gibbs_steps)
+        trainer = Trainer(stage, schedule, settings.weight_decay, settings.eta)
         trainer.start(start, Source(self.rows), backend.processes.portion(settings.chains))
-        source = Source.for_training(stage, self.rows)
-        indifference = min(_INDIFFERENCE[0] * self.model.sizes[0], _INDIFFERENCE[1])
-        scores: list[Score] = []
-        fits: list[float] = []
-        seen = self.rows if self.rows.known is None else self.rows.subset(self.rows.spread(_SEEN_WITH_MISSING))
-        total = sum(rung.blocks.steps for rung in self.rungs)
+        safeguard = Safeguard(trainer, may_retreat, f"lr={settings.lr:g}")
+        loop = Loop(trainer, safeguard, Source.for_training(stage, self.rows), self.blocks, seed)
+        total = self.blocks.steps
         with Bar(desc="choosing weight_decay", total=total, unit="step", leave=False, disable=not progress) as bar:
-            for index, (decay, blocks) in enumerate(self.rungs):
-                bar.set_postfix_str(f"trying {decay:.2g}", refresh=False)
-                trainer.schedule = Schedule(blocks.steps, trainer.schedule.lr, settings.gibbs_steps)
-                trainer.weight_decay = decay
-                trainer.steps = 0
-                if index:  # A strong decay leaves weights at 0, where the centered gradient and its noise are 0 too.
-                    weight += noise
-                safeguard = Safeguard(trainer, may_retreat, f"lr={settings.lr:g}")
-                done = bar.n
-                for _ in Loop(trainer, safeguard, source, blocks, derive_seed(settings.seed, "search", index)):
-                    bar.update(done + trainer.steps - bar.n)
-                # The rate has fallen to 0, so the iterate needs no averaging.
-                examples = source.examples(stage, FEW_EXAMPLES, trainer.chains)
-                weighing = weigh_trial(stage, start.clustering, examples, max(_SCORING_SWEEPS, blocks.steps // 3))
-                score = held_out_score(stage, weighing, self.held_out)
-                # A finished model has its shares set more finely than a trial can afford.
-                lost = weighing.imbalance * (score.stderr > 0)
-                # A weaker decay can only fit the training rows better, so a fall there is the trial's own error.
-                fits.append(held_out_score(stage, weighing, seen).value + lost)
-                scores.append(score._replace(value=score.value + lost + max(fits) - fits[-1]))
-                if index and max(scores).value - min(scores).value < _INDIFFERENCE[1]:
-                    total += self._lengthen(index + 1)
-                    bar.total = total
-                elif evident_lead(max(scores), scores[-1]) > indifference:
-                    break
-            else:
-                if self._has_room(scores, max(fits) - fits[0]):
-                    return min(self.rungs[-1].decay / _FACTOR, settings.weight_decay)
-        return self._decay_at(peak([score.value for score in scores], indifference))
+            for pause in loop:
+                bar.update(trainer.steps - bar.n)
+                if pause.epoch is not None:
+                    decay = trainer.weight_decay
+                    least = max(decay / _MOST_CHANGE, _LEAST_FRACTION * settings.weight_decay)
+                    trainer.weight_decay = min(max(least, self._best_decay(trainer)), decay * _MOST_CHANGE)
+                    bar.set_postfix_str(f"trying {trainer.weight_decay:.2g}", refresh=False)
+        return trainer.weight_decay
 
-    def _has_room(self, scores: list[Score], fit_gain: float) -> bool:
-        """Say whether a ladder that has run out speaks for a weaker decay than its last.
-
-        It must not have peaked. Near the usual decay, most of what the training rows gained must carry over too,
-        or a run that is longer than the rungs would memorise them.
-        """
-        gain = scores[-1].value - scores[0].value + _INDIFFERENCE[1]
-        is_safe = _EXPONENTS[len(self.rungs) - 1] > 1 or gain > _CARRIED_OVER * fit_gain
-        return is_safe and scores[-1].value > max(scores).value - _INDIFFERENCE[1]
-
-    def _decay_at(self, place: float) -> float:
-        """Return the decay that holds the whole run back as much as this place on the ladder held the path."""
-        settings = self.settings
-        decay = self.rungs[0].decay / _FACTOR**place * self.rungs[0].blocks.rows / settings.rows
-        path = sum(rung.blocks.steps for rung in self.rungs[: round(place) + 1])
-        whole = Blocks(settings.rows, settings.batch_size, settings.epochs).steps
-        return decay + min(2 * decay, _EARLY_STOPPING / settings.lr * (1 / (_LR_FRACTION * path) - 1 / whole))
-
-    def _lengthen(self, index: int) -> int:
-        """Give a rung more of the spare steps, and return how many. It follows rungs that all scored alike.
-
-        Their decays have left the weights at 0. That is a saddle, which takes far longer to leave than an optimum does.
-        """
-        if index == len(self.rungs):
-            return 0
-        decay, blocks = self.rungs[index]
-        extra = min(_SADDLE_STEPS - blocks.steps, self.spare_steps)
-        longer = replace(blocks, epochs=blocks.epochs + max(0, int(extra * blocks.batch_size / blocks.rows) - 1))
-        self.rungs[index] = _Rung(decay, longer)
-        self.spare_steps -= longer.steps - blocks.steps
-        return longer.steps - blocks.steps
+    @torch.no_grad()
+    @on_one_thread()
+    def _best_decay(self, trainer: Trainer) -> float:
+        """Return λ by the formula above. Missing cells are filled alike in both sets of rows."""
+        stage = trainer.stage
+        backend = self.backend
+        rule = centered_rule(trainer.optimizer)
+        assert rule is not None
+        weight, hidden_bias, _ = stage.weights[0]
+        examples = [Source(rows).examples(stage, _EXAMPLES, trainer.chains) for rows in (self.rows, self.held_out)]
+        with torch.autocast(backend.device.type, enabled=False):
+            visible = stage.units.frozen(backend.cast).statistic(backend.cast(torch.cat(examples)))
+            hidden = torch.addmm(hidden_bias, visible, weight.T).sigmoid()
+            best = best_decay(visible, hidden, len(examples[0]), rule._penalised(weight), trainer.weight_decay)
+        return backend.processes.mean(best)
 
     def _first_layer(self) -> RBM:
         """Return a new RBM with the model's units and the starting weights of its first layer."""
@@ -187,6 +122,33 @@ class DecaySearch:
         return rbm
 
 
+def best_decay(visible: Tensor, hidden: Tensor, training: int, penalised: Tensor, decay: float) -> float:
+    """Return ⟨D, S_training − S_held-out⟩ / ⟨D, R⟩, given the activities of so many `training` rows and then the others.
+
+    D solves (F + decay) D = R by conjugate gradients, where the Fisher information F is the covariance of h vᵀ.
+    """
+    # Centering leaves out what the biases would absorb.
+    visible = visible - visible.mean(0)
+    hidden = hidden - hidden.mean(0)
+
+    def terms(direction: Tensor, rows: slice) -> Tensor:
+        return torch.linalg.vecdot(visible[rows] @ direction.T, hidden[rows])
+
+    seen = slice(training)
+    solution = torch.zeros_like(penalised)
+    residual = direction = penalised
+    for _ in range(_CONJUGATE_STEPS):
+        along = terms(direction, seen)
+        product = (hidden[seen].T * (along - along.mean())) @ visible[seen] / training + decay * direction
+        size = residual.square().sum()
+        length = (size / (direction * product).sum()).nan_to_num(0.0)
+        solution += length * direction
+        residual = residual - length * product
+        direction = residual + (residual.square().sum() / size).nan_to_num(0.0) * direction
+    gap = terms(solution, seen).mean() - terms(solution, slice(training, None)).mean()
+    return float((gap / (solution * penalised).sum()).nan_to_num(0.0))
+
+
 def _weighty(rows: Rows) -> Tensor:
     """Return the indices of the rows that count at all."""
     return torch.arange(len(rows), device="cpu") if rows.weights is None else rows.weights.nonzero()[:, 0]
@@ -196,15 +158,5 @@ def _split(rows: Rows, seed: int) -> tuple[Rows, Rows]:
     """Return the rows to train on, and those that are held out."""
     indices = _weighty(rows)
     shuffle = indices[torch.randperm(len(indices), generator=derive_generator(seed, "held out"), device="cpu")]
-    held_out = min(int(_HELD_OUT_FRACTION * len(indices)), _MOST_HELD_OUT)
+    held_out = min(int(_HELD_OUT_FRACTION * len(indices)), _EXAMPLES)
     return rows.subset(shuffle[held_out:].sort().values), rows.subset(shuffle[:held_out])
-
-
-def peak(scores: list[float], indifference: float) -> float:
-    """Return the first place whose score is within `indifference` of the best, refined by a parabola through it."""
-    place = next(index for index, score in enumerate(scores) if score >= max(scores) - indifference)
-    if place in (0, len(scores) - 1):
-        return place
-    before, middle, after = scores[place - 1 : place + 2]
-    curvature = 2 * middle - before - after
-    return place + (min(max((after - before) / (2 * curvature), -0.5), 0.5) if curvature > 0 else 0)

@@ -1,5 +1,6 @@
 """One step of a stage: sampling, the gradient and the update. `PCD` and `fit` both take their steps here."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -28,6 +29,7 @@ _OFFSET_WEIGHT = 0.1  # That of a batch in the running means on which the rule i
 _EARLY_STEPS = 512
 _LONGEST_PERIOD = 512
 _ROWS_FOR_AN_AXIS = 100
+_DEGREES_OF_FREEDOM = 7  # Of the Student's t prior on each weight.
 
 
 class Trainer:
@@ -156,14 +158,20 @@ class Trainer:
             is_joint = self.stage.name == JOINT
             if is_joint and not self._rule._is_observed(weights.weight):
                 self._rule._spare_all(weights.weight)
-            self._rule.observe(weights.weight, *sides, spared_axes=None if is_joint else self._spared_axes())
+            self._rule.observe(weights.weight, *sides, **({} if is_joint else self._spared()))
 
-    def _spared_axes(self) -> int:
-        """Along each, a spared unit has a free parameter. With too few rows for that, it would memorise them."""
+    def _spared(self) -> dict[str, Any]:
+        """Return what the penalty may spare. That frees parameters, which would memorise the rows if those were few.
+
+        Over n rows, a decay λ is a prior of variance 1 / nλ. Only the rows that were clustered are counted, so a decay
+        that is there to keep the chains mixing on large data stays nearly an L2 penalty.
+        """
         if self.clustering is None:
-            return 0
+            return {"spared_axes": 0}
         counts = self.clustering.clusters.counts
-        return max(len(counts) - 1, int(counts.sum()) // _ROWS_FOR_AN_AXIS)
+        rows = int(counts.sum())
+        size = math.sqrt(_DEGREES_OF_FREEDOM / (rows * self.weight_decay)) if self.weight_decay else None
+        return {"spared_axes": max(len(counts) - 1, rows // _ROWS_FOR_AN_AXIS), "spared_size": size}
 
     # The three parts of a step.
 

@@ -1,9 +1,11 @@
 """The rule by which belief nets are trained."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from ..._checks import check_count
+from ..._checks import check_count, check_number
 from ..._damping import RANK, Damping
 from .._base import Entry, Group
 from .._scalars import Scalar
@@ -31,9 +33,10 @@ class DampedAdam(CenteredAdam):
     Koren and Singer 2018). The first eight axes are treated singly, and all others get the ninth's factor. A bias that
     is named in `center` gets the P of its own side.
 
-    The penalty can spare long rows of W that lie along the first few axes of the inputs. If a row's part along those
-    has a length c over 5, that part keeps only (5 / c)⁴ of its penalty. Such a unit stands for a cluster of the data,
-    and a penalty that keeps all other units from fitting noise would wear it away.
+    An L2 penalty that keeps many small weights from fitting noise also wears away the few large ones that matter, so
+    two kinds can be spared. A long row of W along the first few axes of the inputs stands for a cluster of the data: if
+    its part along those has a length c over 5, that part keeps only (5 / c)⁴ of its penalty. Of what is left, an entry
+    w keeps 1 / (1 + w² / s²), as under a Student's t prior of scale s.
 
     `fit` and `PCD` use this rule by default, call `observe` and `center` themselves, and fuse it with the gradient on
     the compiled back ends. The arguments are those of `CenteredAdam`, which it equals for a weight never observed.
@@ -51,7 +54,13 @@ class DampedAdam(CenteredAdam):
 
     @torch.no_grad()
     def observe(
-        self, weight: Tensor, inputs: Tensor, outputs: Tensor | None = None, *, spared_axes: int | None = None
+        self,
+        weight: Tensor,
+        inputs: Tensor,
+        outputs: Tensor | None = None,
+        *,
+        spared_axes: int | None = None,
+        spared_size: float | None = None,
     ) -> None:
         """Update the principal axes of one layer. A few hundred rows every few dozen steps are enough.
 
@@ -59,14 +68,16 @@ class DampedAdam(CenteredAdam):
             weight: W, of shape (outputs, inputs).
             inputs: What W multiplies, of shape (rows, inputs).
             outputs: For an RBM, which is damped on both sides, its hidden states for those rows.
-            spared_axes: How many of the inputs' first axes the penalty may spare; at most 32 count. Without it,
-                what is spared stays as it was, which at first is nothing.
+            spared_axes: How many of the inputs' first axes the penalty may spare; at most 32 count.
+            spared_size: s, the size of an entry that keeps half its penalty. With neither of these two, what is
+                spared stays as it was, which at first is nothing.
         """
         if not any(weight is each for each in self._parameters()):
             raise ValueError("weight is not among this optimizer's parameters; pass the layer's own weight")
         if is_sharded(weight):
             raise ValueError("weight is sharded, and damping needs all of it; keep this layer whole, as DDP does")
-        count = None if spared_axes is None else check_count("spared_axes", spared_axes, 0)
+        count = 0 if spared_axes is None else check_count("spared_axes", spared_axes, 0)
+        size = math.inf if spared_size is None else check_number("spared_size", spared_size, above=0)
         given = {side: rows for side, rows in (("input", inputs), ("output", outputs)) if rows is not None}
         for side, rows in given.items():
             if weight.ndim != 2 or not len(inputs) or rows.shape != (len(inputs), weight.shape[_SIDES[side]]):
@@ -80,12 +91,8 @@ class DampedAdam(CenteredAdam):
         with torch.autocast(weight.device.type, enabled=False):
             for side, rows in given.items():
                 _follow(state, side, rows.to(state["anchor"]), share)
-            if count is None:
-                return
-            axes = state["input_axes"][:count]
-            along = weight.to(axes) @ axes.T
-            spared = 1 - (along.norm(dim=1, keepdim=True) / _LONG).clamp(min=1) ** -4
-            torch.mm(along * spared, axes, out=state["anchor"])
+            if spared_axes is not None or spared_size is not None:
+                _spare(state["anchor"], weight.to(state["anchor"]), state["input_axes"][:count], size)
 
     def _spare_all(self, weight: Tensor) -> None:
         """Let the penalty draw `weight` toward its present value, and not toward 0."""
@@ -127,6 +134,14 @@ class DampedAdam(CenteredAdam):
         own = {key: value for key, value in entry.items() if key.split("_")[0] in _SIDES}
         rest = super()._copy_entry({key: value for key, value in entry.items() if key not in own}, parameter, device)
         return rest | {key: value.to(device or parameter.device, copy=True) for key, value in own.items()}
+
+
+def _spare(anchor: Tensor, weight: Tensor, axes: Tensor, size: float) -> None:
+    """Set `anchor`, toward which the penalty draws, to the part of `weight` that is spared."""
+    along = weight @ axes.T
+    spared = 1 - (along.norm(dim=1, keepdim=True) / _LONG).clamp(min=1) ** -4
+    rest = torch.addmm(weight, along * spared, axes, alpha=-1)
+    torch.addcdiv(weight, rest, torch.addcmul(rest.new_ones(()), rest, rest, value=size**-2), value=-1, out=anchor)
 
 
 def _follow(state: Entry, side: str, rows: Tensor, share: float) -> None:
