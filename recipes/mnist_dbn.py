@@ -35,7 +35,7 @@ CHECKPOINTS = ("pretraining.checkpoint", "joint.checkpoint")
 # For the default optimizer and batch size, chosen on validation digits. Layers this narrow mix fast, so they gain more
 # from long steps and many of them than from many sweeps. A `precision` is that of a normal prior on each weight.
 TUNING: dict[str, Any] = {
-    "layers": {"steps": 5760, "precision": 3.0, "lr": 0.08, "gibbs_steps": 2},
+    "layers": {"steps": 4560, "precision": 3.0, "lr": 0.08, "gibbs_steps": 2},
     "joint": {"share": 0.4, "precision": 1.2, "joint_lr": 0.015, "gibbs_steps": 2, "posterior_draws": 8},
 }
 BATCH_SIZE = 250
@@ -52,8 +52,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = cli.parser("mnist-dbn", __doc__)
     add = parser.add_argument
     add("--hidden", type=cli.count(1), nargs="+", default=[200, 200, 200], help="units in each hidden layer")
-    add("--epochs", type=cli.count(1), help="passes for each layer; if not given, 24 on MNIST")
-    add("--joint-epochs", type=cli.count(0), help="passes of joint training; if not given, 10 on MNIST")
+    add("--epochs", type=cli.count(1), help="passes for each layer; if not given, 19 on MNIST")
+    add("--joint-epochs", type=cli.count(0), help="passes of joint training; if not given, 8 on MNIST")
     add("--data", default="mnist", help=f"{', '.join(NAMED_DATA)}, or an IDX or .npy file of images")
     add("--test-data", type=Path, help="a file of test images; otherwise a seventh of a --data file is held out")
     add("--batch-size", type=cli.count(1), help="rows in each step; if not given, 250 for the default optimizer")

@@ -1,5 +1,7 @@
 """The tilt of the biases that sets the shares of the modes."""
 
+import math
+
 import pytest
 import torch
 from clustered import Clusters, exact_draws
@@ -57,3 +59,12 @@ def test_the_draws_get_their_weights_under_the_tilted_model(trained):
     log_weights = tilt(rbm, data, labels, draws)
     assert log_weights.std() > 0.5
     torch.testing.assert_close(log_weights.float(), before - rbm.free_energy(draws), atol=1e-3, rtol=0)
+
+
+def test_few_draws_from_many_components_do_not_tilt_a_model_that_is_right():
+    """A row is one of 30 cells, so a tilt could give each cell its share among the draws, which is mostly noise."""
+    units = RBM(1, 1, visible="categorical", categories=30)._units
+    data, draws = (torch.eye(30)[torch.randint(30, (count,))] for count in (30_000, 128))
+    weights = Weights(torch.zeros(1, 30), torch.zeros(1), torch.zeros(30))
+    found = find_tilt(weights, units, data, data.argmax(1), draws, torch.zeros(128, dtype=torch.float64))
+    assert -(data @ found.visible_bias.log_softmax(0)).mean() < math.log(30) + 0.03

@@ -61,3 +61,11 @@ def test_bad_observations_are_named():
         optimizer.observe(weight, torch.zeros(5, 4), torch.zeros(4, 3))
     with pytest.raises(ValueError, match="not among"):
         optimizer.observe(torch.zeros(3, 4), torch.zeros(5, 4))
+
+
+def test_with_a_spared_size_the_penalty_is_that_of_a_students_t_prior():
+    weight = (3 * torch.randn(4, 6, dtype=torch.float64)).requires_grad_()
+    optimizer = DampedAdam([weight], lr=0.1)
+    optimizer.observe(weight, torch.randn(20, 6), spared_size=0.5)
+    (slope,) = torch.autograd.grad(-torch.distributions.StudentT(4.0, 0.0, 0.25).log_prob(weight).sum(), weight)
+    torch.testing.assert_close(optimizer._penalised(weight) * (4 + 1) / 0.5**2, slope)

@@ -20,6 +20,17 @@ def noise(rows):
     return (torch.rand(rows, 60) < torch.linspace(0.2, 0.8, 60)).float()
 
 
+def test_the_best_decay_is_where_the_held_out_loss_is_flat_along_the_path():
+    """With D = (F + λ)⁻¹ R found densely. Six weights take no more than six steps of conjugate gradients."""
+    visible, hidden, penalised = (torch.randn(shape, dtype=torch.float64) for shape in ((90, 3), (90, 2), (2, 3)))
+    products = torch.einsum("rh,rv->rhv", hidden - hidden.mean(0), visible - visible.mean(0)).flatten(1)
+    path = torch.linalg.solve(products[:60].T.cov(correction=0) + 0.1 * torch.eye(6), penalised.flatten())
+    best = _search.best_decay(visible, hidden, 60, penalised, 0.1)
+    held_out_slope = best * penalised.flatten() - (products[:60].mean(0) - products[60:].mean(0))
+    assert float(path @ held_out_slope) == pytest.approx(0, abs=1e-6)
+    assert _search.best_decay(visible, hidden, 60, 0 * penalised, 0.1) == 0
+
+
 def test_the_search_has_a_bar_with_a_total_and_leaves_the_rate_alone(monkeypatch):
     totals, rates = [], []
     monkeypatch.setattr(_search, "Bar", lambda **options: totals.append(options["total"]) or Bar(**options))

@@ -58,17 +58,18 @@ def find_tilt(weights: Weights, units: Units, data: Tensor, labels: Tensor, draw
     floors = torch.cat([data.new_full((width,), _VISIBLE_VARIANCE), data.new_full((hidden_units,), _HIDDEN_VARIANCE)])
     directions = _discriminants(data_features, labels, floors)
     positions = (features(draws) - data_features.mean(0)).double() @ directions
-    # Few draws overfit a tilt along many directions, so it is shortened to the length that does best on other draws.
+    # Few draws overfit a tilt along many directions. So each half of them finds the length at which the other half's
+    # tilt does best, and the tilt of all the draws is no longer than the geometric mean of the two.
     halves = [(positions[half::2], log_weights[half::2]) for half in (0, 1)]
-    fractions = positions.new_tensor(_STEP_SIZES)[:, None]
-    gains = [_gain(*one, fractions * _maximise(*other)) for one, other in (halves, halves[::-1])]
-    gain, best = torch.stack(gains).mean(0).max(0)
-    coefficients = fractions[best] * _maximise(positions, log_weights)
+    lengths = _LONGEST * positions.new_tensor(_STEP_SIZES)[:, None]
+    trials = [_gain(*one, _shortened(_maximise(*other), lengths)) for one, other in (halves, halves[::-1])]
+    gains, best = torch.stack(trials).max(1)
+    coefficients = _shortened(_maximise(positions, log_weights), lengths[best].prod().sqrt())
     visible_bias, hidden_bias = (directions @ coefficients).split([width, hidden_units])
     assert weights.input_bias is not None
     tilted = Weights(weights.weight, weights.bias + hidden_bias.to(data), weights.input_bias + visible_bias.to(data))
     after, before = (_log_weights(each, units.statistic(draws)) for each in (tilted, weights))
-    return Tilt(visible_bias, hidden_bias, log_weights + after - before, float(gain))
+    return Tilt(visible_bias, hidden_bias, log_weights + after - before, float(gains.mean()))
 
 
 @torch.autocast("cpu", enabled=False)
@@ -105,6 +106,10 @@ def _gain(positions: Tensor, log_weights: Tensor, coefficients: Tensor) -> Tenso
     return -(log_weights.log_softmax(0) + coefficients @ positions.T).logsumexp(-1)
 
 
+def _shortened(coefficients: Tensor, length: Tensor | float) -> Tensor:
+    return coefficients * (length / coefficients.norm(dim=-1, keepdim=True)).nan_to_num(1.0).clamp(max=1)
+
+
 def _maximise(positions: Tensor, log_weights: Tensor) -> Tensor:
     coefficients = positions.new_zeros(positions.shape[1])
     step_sizes = positions.new_tensor(_STEP_SIZES)[:, None]
@@ -114,7 +119,7 @@ def _maximise(positions: Tensor, log_weights: Tensor) -> Tensor:
         curvature = (positions - mean).T @ (weights[:, None] * (positions - mean))
         curvature.diagonal().add_(_PENALTY)
         trials = coefficients - step_sizes * torch.linalg.solve(curvature, mean + _PENALTY * coefficients)
-        trials /= (trials.norm(dim=1, keepdim=True) / _LONGEST).clamp(min=1)
+        trials = _shortened(trials, _LONGEST)
         best = (_gain(positions, log_weights, trials) - _PENALTY / 2 * trials.square().sum(1)).argmax()
         if best == 0:
             break
