@@ -20,6 +20,7 @@ from torchstoch.nn import RBM
 from torchstoch.optim import DampedAdam
 from torchstoch.optim._rules import damped_adam
 from torchstoch.training import _correction, _loop, _search, _start, _trainer, fit
+from torchstoch.training._chains import Chains
 from torchstoch.training._divergence import Safeguard
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -46,6 +47,7 @@ WITHOUT = {
     "sparing long rows the decay": lambda: patch.object(damped_adam, "_LONG", torch.inf),
     "sparing large weights": lambda: patch.object(_trainer, "_DEGREES_OF_FREEDOM", 1e12),
     "a unit for each distant cluster": lambda: patch.object(_start, "_DISTANT_GAP", torch.inf),
+    "jumps": lambda: patch.object(Chains, "jump", lambda *_: None),
     "corrections during training": lambda: patch.object(_loop.Loop, "_due_effort", lambda *_: None),
     "the longer ones late in a run": lambda: patch.object(_correction, "_LATE", 0),
     "tilts": lambda: patch.object(Correction, "_apply", lambda *_: None),

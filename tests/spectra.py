@@ -36,7 +36,7 @@ class Spectrum(NamedTuple):
 
 
 def observe_fully(optimizer, weight, *sides):
-    """Each observation takes one step of a power iteration."""
+    """Each observation takes two steps of a power iteration."""
     rows = [side.rows() for side in sides]
-    for _ in range(300):
+    for _ in range(150):
         optimizer.observe(weight, *rows, spared_axes=32)

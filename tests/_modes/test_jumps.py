@@ -23,3 +23,4 @@ def test_jumps_alone_keep_and_reach_the_law_of_the_hidden_units(start, backend):
     for _ in range(1 if start == "at the law" else 100):
         hidden = jumps.jump(machine, hidden)
     assert p_value(engine.to_tensor(hidden, 4), law) > LEAST_P_VALUE
+    assert jumps.acceptance < 1

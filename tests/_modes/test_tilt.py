@@ -67,4 +67,4 @@ def test_few_draws_from_many_components_do_not_tilt_a_model_that_is_right():
     data, draws = (torch.eye(30)[torch.randint(30, (count,))] for count in (30_000, 128))
     weights = Weights(torch.zeros(1, 30), torch.zeros(1), torch.zeros(30))
     found = find_tilt(weights, units, data, data.argmax(1), draws, torch.zeros(128, dtype=torch.float64))
-    assert -(data @ found.visible_bias.log_softmax(0)).mean() < math.log(30) + 0.03
+    assert -(data @ found.visible_bias.float().log_softmax(0)).mean() < math.log(30) + 0.03

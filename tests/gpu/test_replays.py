@@ -100,7 +100,7 @@ def clustered(rows):
 
 
 CASES = {
-    "clusters": lambda: (RBM(12, 4), {}),
+    "jumps at every step": lambda: (RBM(12, 4), {}),
     "labels": lambda: (DBN([12, 5, 4], classes=2), {"labels": torch.arange(60) % 2}),
     "gaps": lambda: (RBM(12, 4), {"mask": torch.rand(60, 12) < 0.9}),
     "mixed": lambda: (RBM(12, 4, visible=["categorical", "binary", "gaussian"] * 4, categories=2), {}),

@@ -24,7 +24,7 @@ def test_the_best_decay_is_where_the_held_out_loss_is_flat_along_the_path():
     """With D = (F + λ)⁻¹ R found densely. Six weights take no more than six steps of conjugate gradients."""
     visible, hidden, penalised = (torch.randn(shape, dtype=torch.float64) for shape in ((90, 3), (90, 2), (2, 3)))
     products = torch.einsum("rh,rv->rhv", hidden - hidden.mean(0), visible - visible.mean(0)).flatten(1)
-    path = torch.linalg.solve(products[:60].T.cov(correction=0) + 0.1 * torch.eye(6), penalised.flatten())
+    path = torch.linalg.solve(products[:60].T.cov(correction=0) + 0.1 * torch.eye(6).double(), penalised.flatten())
     best = _search.best_decay(visible, hidden, 60, penalised, 0.1)
     held_out_slope = best * penalised.flatten() - (products[:60].mean(0) - products[60:].mean(0))
     assert float(path @ held_out_slope) == pytest.approx(0, abs=1e-6)
@@ -73,7 +73,8 @@ def test_a_long_run_does_not_wear_away_distant_clusters(rows):
     test = clusters.draw(2000)
     history = fit(rbm := RBM(200, 12), clusters.draw(rows), epochs=375_000 // rows, **QUIET)
     assert log_likelihood(rbm, test).value > clusters.log_likelihood(test) - 0.5
-    assert torch.tensor([record["share_error"] for record in history]).median() < 0.1
+    late = history[len(history) // 2 :]  # While the rate is high, the noise of the steps moves the shares freely.
+    assert torch.tensor([record["share_error"] for record in late]).median() < 0.1
 
 
 @pytest.mark.slow
@@ -81,7 +82,7 @@ def test_structure_within_distant_clusters_is_learned():
     """Beside the bits that name a row's cluster are eight coins, each shown five times."""
     clusters = Clusters.of([0.7, 0.3], 150, 0.02)
     data = torch.cat([clusters.draw(27_000), (torch.rand(27_000, 8) < 0.5).float().repeat(1, 5)], 1)
-    fit(rbm := RBM(190, 16), data[2000:], epochs=10, **QUIET)
+    fit(rbm := RBM(190, 16), data[2000:], **QUIET)
     best = clusters.log_likelihood(data[:2000, :150]) - 8 * math.log(2)
     assert log_likelihood(rbm, data[:2000]).value > best - 2  # Independent coins would lose 22 nats.
 

@@ -39,7 +39,7 @@ _LOOPED = (Size(200, 200, 256), Size(784, 200, 256), Size(784, 500, 256))
 
 
 def training_block(name: str, device: torch.device, size: Size) -> Callable[[], object]:
-    """Return a function that takes `LONGEST` steps of PCD-10, as `fit` does."""
+    """Return a function that takes `LONGEST` steps of PCD-10, as `fit` does when it makes no jumps."""
     rbm = RBM(size.visible, size.hidden, device=device)
     rows = Rows(torch.rand(size.rows, size.visible, device=device) / 4, size.visible)
     stage = build_stage("layer 1", rbm, rbm._backend(name))

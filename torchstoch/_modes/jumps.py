@@ -11,8 +11,8 @@ _COMPONENTS = 16
 _DECAY = 0.7  # Of the proposal's memory at each batch. The weights move fast, so it must be short.
 _SMOOTHING = 0.125  # Rows with each unit on, and as many with it off, that are added to each component.
 _STARVED = 0.05  # A component with less than this fraction of an even share is used to cover something else.
+_ACCEPTANCE_WEIGHT = 0.05
 _LEAST_AFFINITY = -60.0  # Below the best one. Smaller weights would be subnormal, which is slow.
-_STATE = ("counts", "sums")
 
 
 class Jumps:
@@ -25,20 +25,22 @@ class Jumps:
     Attributes:
         counts: The recent rows in each component, of shape (components,).
         sums: The sum of their hidden states, of shape (components, hidden units).
+        acceptance: The recent fraction of the jumps that were accepted, with no dimensions.
     """
 
     def __init__(self, backend: Backend, hidden_units: int) -> None:
         self.backend = backend
         self.counts = torch.zeros(_COMPONENTS, device=backend.device, dtype=backend.dtype)
         self.sums = self.counts.new_zeros(_COMPONENTS, hidden_units)
+        self.acceptance = self.counts.new_ones(())
         self._indices = torch.arange(_COMPONENTS, device=backend.device)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name).to("cpu", copy=True) for name in _STATE}
+        return {name: getattr(self, name).to("cpu", copy=True) for name in ("counts", "sums", "acceptance")}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        for name in state.keys() & _STATE:
-            getattr(self, name).copy_(state[name])
+        for name, value in state.items():
+            getattr(self, name).copy_(value)
 
     def _tensor(self, hidden: States) -> Tensor:
         return self.backend.to_tensor(hidden, self.sums.shape[1])
@@ -86,4 +88,5 @@ class Jumps:
         log_proposal = best[:, 0] + (log_joint - best).clamp(min=_LEAST_AFFINITY).exp().sum(1).log()
         current, proposed = (-machine.hidden_free_energy(both) - log_proposal).view(2, chains)
         is_accepted = thresholds.log() < proposed - current
+        self.acceptance.lerp_(is_accepted.to(self.acceptance).mean(), _ACCEPTANCE_WEIGHT)
         return backend.draw(torch.where(is_accepted[:, None], bits[chains:], bits[:chains]))

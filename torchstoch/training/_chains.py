@@ -8,11 +8,13 @@ from .._kernels.belief_nets.interface import Negatives, States
 from .._modes.jumps import Jumps
 from ._stages import Stage
 
+_LEAST_ACCEPTANCE = 0.25
+
 
 class Chains:
     """This process's chains, kept as their `hidden` states. Those change in place, so a CUDA graph can hold them.
 
-    If they `are_jumping`, each step offers each of them a jump to another mode.
+    While they `are_jumping`, each step offers each of them a jump to another mode.
     """
 
     def __init__(self, stage: Stage, hidden: States, are_jumping: bool) -> None:
@@ -27,11 +29,11 @@ class Chains:
 
     def state_dict(self) -> dict[str, Any]:
         hidden = self.backend.to_tensor(self.hidden, self.hidden_units).bool().cpu()
-        return {"hidden": hidden, "jumps": self.jumps.state_dict()}
+        return {"hidden": hidden, "are_jumping": self.are_jumping, "jumps": self.jumps.state_dict()}
 
     @classmethod
-    def read(cls, stage: Stage, state: dict[str, Any], are_jumping: bool) -> Self:
-        chains = cls(stage, stage.backend.draw(state["hidden"]), are_jumping)
+    def read(cls, stage: Stage, state: dict[str, Any]) -> Self:
+        chains = cls(stage, stage.backend.draw(state["hidden"]), state["are_jumping"])
         chains.jumps.load_state_dict(state["jumps"])
         return chains
 
@@ -46,6 +48,14 @@ class Chains:
         machine = stage.rbm.machine
         self.jumps.follow(machine.up.sample(visible))
         self.hidden[:] = self.jumps.jump(machine, self.hidden)
+
+    def review_jumps(self) -> None:
+        """End the jumps once most are refused, as happens when many hidden units grow dependent.
+
+        Chains that follow the shares of the modes with a lag make those swing, and that noise wears the weights away.
+        """
+        if self.are_jumping:
+            self.are_jumping = self.backend.processes.mean(float(self.jumps.acceptance)) >= _LEAST_ACCEPTANCE
 
     def visible(self, stage: Stage) -> Tensor:
         """Draw the visible activities of the chains of all the processes, on the CPU."""

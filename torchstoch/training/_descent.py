@@ -233,6 +233,8 @@ class Descent(Run):
         trainer = loop.trainer.state_dict()
         check_storable(trainer["optimizer"])
         trainer["chains"]["hidden"] = torch.cat(processes.gather(trainer["chains"]["hidden"]))
+        acceptance = trainer["chains"]["jumps"]["acceptance"]  # Only the mean over the processes decides anything.
+        acceptance.fill_(processes.mean(float(acceptance)))
         clamped = []
         if loop.source.clamped is not None:
             hidden = self.backend.to_tensor(loop.source.clamped, self.model._widths()[1])

@@ -129,8 +129,7 @@ class PCD:
         self._backend = engine
         self._tensors = [(tensor, tensor.shape, tensor.dtype, tensor.device) for tensor in model.parameters()]
         self._stage = build_stage(self.stage, model, engine)
-        schedule = Schedule(steps, LR, gibbs_steps, draws)
-        self._trainer = Trainer(self._stage, schedule, weight_decay, eta, optimizer, may_jump=True)
+        self._trainer = Trainer(self._stage, Schedule(steps, LR, gibbs_steps, draws), weight_decay, eta, optimizer)
         self._trainer.clear_gradient()
         self._edits = EditWatch(self._trainer.parameters)
         self._recent = RecentRows(self._stage)

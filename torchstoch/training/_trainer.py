@@ -40,27 +40,18 @@ class Trainer:
         optimizer: The user's, or by default `PolyakAveraging(DampedAdam(...), eta)` on the schedule.
         offsets: For each learner, the running means on which a `CenteredAdam` is centered.
         clustering: Of the RBM's visible states for the data, as they were at the start.
-        may_jump: Whether chains jump between separate clusters. That holds their shares where nothing corrects them,
-            but each drift of the shares then sends all chains to one cluster, and that noise wears the weights away.
     """
 
     chains: Chains
     clustering: Clustering | None = None
 
     def __init__(
-        self,
-        stage: Stage,
-        schedule: Schedule,
-        weight_decay: float,
-        eta: float,
-        optimizer: Optimizer | None = None,
-        may_jump: bool = False,
+        self, stage: Stage, schedule: Schedule, weight_decay: float, eta: float, optimizer: Optimizer | None = None
     ) -> None:
         self.stage = stage
         self.schedule = schedule
         self.weight_decay = weight_decay
         self.eta = eta
-        self.may_jump = may_jump
         self.backend = stage.backend
         self.parameters = stage.parameters()
         self.steps = 0
@@ -88,10 +79,8 @@ class Trainer:
         self.clustering, self._lower_limits = start
         self._build()
         visible = self.stage.lift(source.read(self.stage, source.rows.spread(chains)))
-        self.chains = Chains(self.stage, self.stage.rbm.machine.up.sample(visible), self._has_jumps())
-
-    def _has_jumps(self) -> bool:
-        return self.may_jump and self.clustering is not None and self.clustering.is_multimodal
+        is_multimodal = self.clustering is not None and self.clustering.is_multimodal
+        self.chains = Chains(self.stage, self.stage.rbm.machine.up.sample(visible), are_jumping=is_multimodal)
 
     @torch.no_grad()
     def restart(self, weights: list[Tensor], source: Source) -> None:
@@ -131,7 +120,7 @@ class Trainer:
         self.clustering = None if state["clustering"] is None else Clustering.read(state["clustering"])
         self._lower_limits = {name: self.backend.cast(limit) for name, limit in state["lower_limits"].items()}
         self._build()
-        self.chains = Chains.read(self.stage, state["chains"], self._has_jumps())
+        self.chains = Chains.read(self.stage, state["chains"])
 
     def _versions(self) -> list[tuple[int, int]]:
         return [(parameter.data_ptr(), parameter._version) for parameter in self.parameters]

@@ -9,7 +9,11 @@ State = dict[str, Any]
 def _trainer(state: State) -> State:
     """The default rule goes on from its squares, and observes its axes before the next step."""
     clustering, jumps = state["modes"] or (None, {})
-    chains = {"hidden": state["chains"], "jumps": jumps}
+    chains = {
+        "hidden": state["chains"],
+        "are_jumping": clustering is not None and clustering["gap"] > 0,
+        "jumps": jumps,
+    }
     kept = {name: state[name] for name in ("steps", "lower_limits", "offsets", "optimizer")}
     return kept | {"chains": chains, "clustering": clustering}
 

@@ -15,6 +15,7 @@ from .centered_adam import CenteredAdam
 
 _AXES = 32  # More are followed than are damped, for the penalty, and so that the first ones converge sooner.
 _MEMORY = 256  # In rows.
+_POWER_STEPS = 2
 _LONG = 5.0
 _SIDES = {"input": 1, "output": 0}  # With the dimension of the weight that each has.
 
@@ -144,7 +145,7 @@ def _spare(anchor: Tensor, weight: Tensor, axes: Tensor, size: float) -> None:
 
 
 def _follow(state: Entry, side: str, rows: Tensor, share: float) -> None:
-    """Take a step of subspace iteration on (1 − share) × the old covariance + share × that of `rows`.
+    """Take steps of subspace iteration on (1 − share) × the old covariance + share × that of `rows`.
 
     Nothing here reads from the device.
     """
@@ -156,11 +157,13 @@ def _follow(state: Entry, side: str, rows: Tensor, share: float) -> None:
     axes = old_axes
     if share == 1:
         start = torch.randn(old_axes.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        axes = torch.linalg.qr(deviations.T @ (deviations @ start.to(rows).T)).Q.T
-    remembered = (axes @ old_axes.T * old_variances) @ old_axes
-    product = torch.addmm(remembered, axes @ deviations.T, deviations, beta=1 - share, alpha=share / len(rows))
-    basis, triangle = torch.linalg.qr(product.T)
-    old_axes.copy_(basis.T)
+        axes = start.to(rows) @ deviations.T @ deviations
+    for _ in range(_POWER_STEPS):
+        remembered = (axes @ old_axes.T * old_variances) @ old_axes
+        product = torch.addmm(remembered, axes @ deviations.T, deviations, beta=1 - share, alpha=share / len(rows))
+        basis, triangle = torch.linalg.qr(product.T)
+        axes = basis.T
+    old_axes.copy_(axes)
     old_variances.copy_(triangle.diagonal().abs())
 
     factors = all_variances.clamp(min=1).rsqrt()
