@@ -9,6 +9,7 @@ from clustered import Clusters, exact_draws, independent_log_likelihood
 from torchstoch._progress import Bar
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN, RBM
+from torchstoch.optim import DampedAdam
 from torchstoch.training import _descent, _search, fit
 from torchstoch.training._schedule import Schedule
 
@@ -29,6 +30,35 @@ def test_the_best_decay_is_where_the_held_out_loss_is_flat_along_the_path():
     held_out_slope = best * penalised.flatten() - (products[:60].mean(0) - products[60:].mean(0))
     assert float(path @ held_out_slope) == pytest.approx(0, abs=1e-6)
     assert _search.best_decay(visible, hidden, 60, 0 * penalised, 0.1) == 0
+
+
+@pytest.mark.parametrize(("rows", "has_missing", "is_used"), [(2, False, False), (50, True, False), (50, False, True)])
+def test_the_search_holds_out_rows_of_its_own_if_validation_cannot_serve(rows, has_missing, is_used, monkeypatch):
+    held_out = []
+    monkeypatch.setattr(_search.DecaySearch, "run", lambda search, *_: held_out.append(len(search.held_out)) or 0.01)
+    validation = noise(rows).masked_fill(torch.eye(rows, 60).bool() & has_missing, math.nan)
+    fit(RBM(60, 2), noise(80), epochs=400, validation=validation, callback=stop_at(4), **QUIET)
+    assert held_out == [rows if is_used else 20]
+
+
+def test_repeats_of_a_row_do_not_free_more_weights_from_the_decay(monkeypatch):
+    spared = []
+    observe = DampedAdam.observe
+    monkeypatch.setattr(DampedAdam, "observe", lambda *given, **named: spared.append(named) or observe(*given, **named))
+    fit(RBM(60, 2), noise(300), sample_weight=torch.full((300,), 50), epochs=1, weight_decay=0.01, **QUIET)
+    assert spared[0] == {"spared_axes": 3, "spared_size": pytest.approx(math.sqrt(7 / 3))}
+
+
+@pytest.mark.slow
+def test_structure_that_no_pair_of_columns_shows_is_not_decayed_away():
+    """Three blocks of four bits, each of even parity. The weights must first leave a flat saddle."""
+    gains = []
+    for seed in range(3):
+        bits = torch.randint(2, (2300, 3, 3))
+        rows = torch.cat([bits, bits.sum(2, keepdim=True) % 2], 2).flatten(1).float()
+        fit(rbm := RBM(12, 16), rows[:300], seed=seed, progress=False)
+        gains.append(log_likelihood(rbm, rows[300:]).value + 12 * math.log(2))
+    assert sorted(gains)[1] > 0.3
 
 
 def test_the_search_has_a_bar_with_a_total_and_leaves_the_rate_alone(monkeypatch):

@@ -32,12 +32,14 @@ class Clustering(NamedTuple):
         cluster_of: The cluster to which each of those components belongs.
         clusters: The mixture with one component for each cluster. Rows with no gap among them are one cluster.
         gap: The median, over the clusters, of the separation from the nearest other one; 0 if there is none.
+        rows: How many distinct rows were clustered. The mixtures' counts include their repeats.
     """
 
     summary: Mixture
     cluster_of: Tensor
     clusters: Mixture
     gap: float
+    rows: int
 
     @property
     def is_multimodal(self) -> bool:
@@ -48,7 +50,8 @@ class Clustering(NamedTuple):
 
     @classmethod
     def read(cls, state: dict[str, Any]) -> "Clustering":
-        return cls(Mixture.read(state["summary"]), state["cluster_of"], Mixture.read(state["clusters"]), state["gap"])
+        summary, clusters = (Mixture.read(state[name]) for name in ("summary", "clusters"))
+        return cls(summary, state["cluster_of"], clusters, state["gap"], state.get("rows", int(clusters.counts.sum())))
 
 
 def pick_rows(rows: int, width: int, generator: torch.Generator, most: int = 4096) -> Tensor:
@@ -76,7 +79,7 @@ def find_clusters(
         Mixture(Mixture.of(activities, each).means, each.bincount(repeats).to(activities))
         for each in (cluster_of[labels], labels)
     )
-    return Clustering(soften(components, clusters.means[cluster_of]), cluster_of, clusters, gap)
+    return Clustering(soften(components, clusters.means[cluster_of]), cluster_of, clusters, gap, len(activities))
 
 
 def _are_bits(units: Units, width: int) -> Tensor:

@@ -69,7 +69,7 @@ def find_tilt(weights: Weights, units: Units, data: Tensor, labels: Tensor, draw
     assert weights.input_bias is not None
     tilted = Weights(weights.weight, weights.bias + hidden_bias.to(data), weights.input_bias + visible_bias.to(data))
     after, before = (_log_weights(each, units.statistic(draws)) for each in (tilted, weights))
-    return Tilt(visible_bias, hidden_bias, log_weights + after - before, float(gains.mean()))
+    return Tilt(visible_bias, hidden_bias, log_weights + after - before, float(gains.clamp(min=0).prod().sqrt()))
 
 
 @torch.autocast("cpu", enabled=False)

@@ -83,9 +83,9 @@ def fit(
             times √(batch_size / 250) for smaller batches. If steps of the default go wrong, training goes back to the
             last sound weights, and on at half the rate.
         joint_lr: The same for joint training; by default 0.012, and less for smaller batches.
-        weight_decay: The L2 penalty, from which `DampedAdam` spares units that stand for whole clusters. By default it
-            is 0.01 √(visible × hidden units) / rows, and at least 1e-4; but for a new model that has more than 30
-            epochs, a search on held-out rows chooses it, within as many steps as the run has beyond those. Upper layers
+        weight_decay: The L2 penalty, from which `DampedAdam` spares large weights and units that stand for clusters. By
+            default it is 0.01 √(visible × hidden units) / rows, and at least 1e-4; but for a new model that has more
+            than 30 epochs, a search on held-out rows chooses it, in a third of the epochs beyond those. Upper layers
             then get no more than the usual value. In joint training, `DampedAdam` decays toward the starting weights.
         eta: The memory of the average of the iterates, as in `PolyakAveraging`: about the last 1 / eta of a stage;
             by default 30.

@@ -35,10 +35,11 @@ _LEAST_ROWS = 30
 _HELD_OUT_FRACTION = 0.25
 _EXAMPLES = 1500  # The most rows that are held out, and the most of each set that an update reads.
 _SAFE_EPOCHS = 30  # So few visits do not memorise a row. The search has a third of the epochs beyond them.
-_UPDATES = 8
+_LEAST_STEPS = 96
+_PARTS = 16  # The decay is updated after each but the first. Late ones do little, as the rate has fallen by then.
 _CONJUGATE_STEPS = 6  # They take out the stiffest directions, which have most of the noise. More would fit the rows.
 _LEAST_FRACTION = 0.1  # Of the usual decay. Without any, weights grow until the chains stop mixing.
-_MOST_CHANGE = 3.0  # In one update. The formula holds at rest, and the weights lag behind their decay.
+_MOST_CHANGE = 4.0  # In one update. The formula holds at rest, and the weights lag behind their decay.
 
 
 @dataclass
@@ -60,12 +61,14 @@ class DecaySearch:
         has_rows = min(backend.processes.gather(len(_weighty(rows)))) >= _LEAST_ROWS
         if not (has_rows and settings.epochs > _SAFE_EPOCHS and model._is_new()):
             return None
-        if validation is None:
+        # Cells that the model fills in say nothing against it, so the two sets must be alike in having them.
+        is_fit = validation is not None and (validation.known is None or rows.known is not None)
+        if validation is None or min(backend.processes.gather(is_fit * len(validation))) < _LEAST_ROWS:
             rows, validation = _split(rows, settings.seed)
         count = sum(backend.processes.gather(rows.count))
         epochs = math.ceil((settings.epochs - _SAFE_EPOCHS) / 3)
-        blocks = Blocks(count, min(settings.batch_size, count), epochs, records=_UPDATES)
-        return cls(model, rows, validation, settings, backend, blocks)
+        blocks = Blocks(count, min(settings.batch_size, count), epochs, records=1)
+        return cls(model, rows, validation, settings, backend, blocks) if blocks.steps >= _LEAST_STEPS else None
 
     @torch.inference_mode(False)
     def run(self, may_retreat: bool, progress: bool) -> float:
@@ -77,18 +80,22 @@ class DecaySearch:
         stage = build_stage(layer_stage(0), self._first_layer(), backend)
         start = start_stage(stage, self.rows)
         schedule = Schedule(self.blocks.steps, settings.lr, settings.gibbs_steps)
-        trainer = Trainer(stage, schedule, settings.weight_decay, settings.eta)
+        # Weights near 0 fit only noise, which speaks for a decay that would keep them there. So they first grow freely.
+        least = _LEAST_FRACTION * settings.weight_decay
+        trainer = Trainer(stage, schedule, least, settings.eta)
         trainer.start(start, Source(self.rows), backend.processes.portion(settings.chains))
         safeguard = Safeguard(trainer, may_retreat, f"lr={settings.lr:g}")
         loop = Loop(trainer, safeguard, Source.for_training(stage, self.rows), self.blocks, seed)
         total = self.blocks.steps
         with Bar(desc="choosing weight_decay", total=total, unit="step", leave=False, disable=not progress) as bar:
-            for pause in loop:
+            done = 1
+            for _ in loop:
                 bar.update(trainer.steps - bar.n)
-                if pause.epoch is not None:
+                if (parts := _PARTS * trainer.steps // total) > done:
+                    done = parts
                     decay = trainer.weight_decay
-                    least = max(decay / _MOST_CHANGE, _LEAST_FRACTION * settings.weight_decay)
-                    trainer.weight_decay = min(max(least, self._best_decay(trainer)), decay * _MOST_CHANGE)
+                    best = min(self._best_decay(trainer), decay * _MOST_CHANGE)
+                    trainer.weight_decay = max(best, decay / _MOST_CHANGE, least)
                     bar.set_postfix_str(f"trying {trainer.weight_decay:.2g}", refresh=False)
         return trainer.weight_decay
 
@@ -123,7 +130,7 @@ class DecaySearch:
 
 
 def best_decay(visible: Tensor, hidden: Tensor, training: int, penalised: Tensor, decay: float) -> float:
-    """Return ⟨D, S_training − S_held-out⟩ / ⟨D, R⟩, given the activities of so many `training` rows and then the others.
+    """Return ⟨D, S_training − S_held-out⟩ / ⟨D, R⟩, from the activities of so many `training` rows, then the others.
 
     D solves (F + decay) D = R by conjugate gradients, where the Fisher information F is the covariance of h vᵀ.
     """
