@@ -7,6 +7,9 @@ import torch
 from clustered import Clusters, exact_draws
 from torch.nn.functional import logsigmoid
 
+from torchstoch._modes.annealing import Particles
+from torchstoch._modes.clusters import find_clusters
+from torchstoch._modes.correction import Correction, Effort
 from torchstoch._modes.tilt import find_tilt
 from torchstoch._units import BINARY, Weights
 from torchstoch.nn import RBM
@@ -68,3 +71,15 @@ def test_few_draws_from_many_components_do_not_tilt_a_model_that_is_right():
     weights = Weights(torch.zeros(1, 30), torch.zeros(1), torch.zeros(30))
     found = find_tilt(weights, units, data, data.argmax(1), draws, torch.zeros(128, dtype=torch.float64))
     assert -(data @ found.visible_bias.float().log_softmax(0)).mean() < math.log(30) + 0.03
+
+
+def test_a_cluster_that_is_nats_too_light_is_seen_though_one_draw_holds_all_the_weight(trained, monkeypatch):
+    rbm, data, _ = trained
+    rbm.hidden_bias[rbm.weight.norm(dim=1).argmax()] += 40
+    monkeypatch.setattr(Particles, "effective_size", 1.0)
+    clustering = find_clusters(data, BINARY, torch.Generator().manual_seed(0))
+    weights = Weights(rbm.weight, rbm.hidden_bias, rbm.visible_bias)
+    correction = Correction(rbm._backend("auto"), weights, BINARY, clustering, data)
+    assert correction.weigh(Effort(128, 100)).is_off
+    rbm.hidden_bias[rbm.weight.norm(dim=1).argmax()] -= 40
+    assert not correction.weigh(Effort(128, 100)).is_off

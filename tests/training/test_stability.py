@@ -5,13 +5,14 @@ import copy
 import ising
 import pytest
 import torch
-from clustered import independent_log_likelihood
+from clustered import Clusters, independent_log_likelihood
 from enumeration import draw_rows, teacher
 
 from torchstoch.evaluation import check_samples
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import RBM
-from torchstoch.training import PCD, _checkpoint, _settings, fit
+from torchstoch.training import PCD, _checkpoint, _loop, _settings, fit
+from torchstoch.training._chains import Chains
 from torchstoch.training._trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -32,6 +33,15 @@ def test_ordered_spins_are_learned_within_each_mode(hidden, settings, loss):
     assert log_likelihood(rbm, test, **ROUGH).value > ising.log_likelihood(test, 1.8) - loss
     energy, _ = ising.energy_and_heat(rbm.sample(1000, 300, progress=False), 1.8)
     assert energy == pytest.approx(ising.exact_energy_and_heat(1.8)[0], rel=0.02)
+
+
+def test_chains_whose_jumps_are_refused_stop_jumping_and_are_renewed_at_once(monkeypatch):
+    jumps, corrections = [], []
+    monkeypatch.setattr(Chains, "jump", lambda chains, *_: jumps.append(chains.jumps.acceptance.mul_(0.9)))
+    correct = _loop.correct_iterate
+    monkeypatch.setattr(_loop, "correct_iterate", lambda *given: corrections.append(given[0].steps) or correct(*given))
+    fit(RBM(40, 4), Clusters.of([0.7, 0.3], 40, 0.02).draw(1000), epochs=1, batch_size=10, **QUIET)
+    assert [len(jumps)] == corrections == [32]
 
 
 @pytest.mark.slow

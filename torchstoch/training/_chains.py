@@ -49,13 +49,14 @@ class Chains:
         self.jumps.follow(machine.up.sample(visible))
         self.hidden[:] = self.jumps.jump(machine, self.hidden)
 
-    def review_jumps(self) -> None:
-        """End the jumps once most are refused, as happens when many hidden units grow dependent.
+    def end_refused_jumps(self) -> bool:
+        """End the jumps if most are refused, as when many hidden units grow dependent, and say whether they just have.
 
-        Chains that follow the shares of the modes with a lag make those swing, and that noise wears the weights away.
+        Chains that have all jumped to one mode and cannot return would push its weight down without end.
         """
-        if self.are_jumping:
-            self.are_jumping = self.backend.processes.mean(float(self.jumps.acceptance)) >= _LEAST_ACCEPTANCE
+        has_ended = self.are_jumping and self.backend.processes.mean(float(self.jumps.acceptance)) < _LEAST_ACCEPTANCE
+        self.are_jumping &= not has_ended
+        return has_ended
 
     def visible(self, stage: Stage) -> Tensor:
         """Draw the visible activities of the chains of all the processes, on the CPU."""

@@ -88,7 +88,6 @@ def correct_iterate(trainer: Trainer, source: Source, effort: Effort) -> Finding
     chains = trainer.chains.visible(stage)
     renewed, weighing = _on_leader(stage, trainer.clustering, examples, lambda each: each.renew(chains, effort))
     trainer.chains.restart(stage, renewed)
-    trainer.chains.review_jumps()
     return Finding(weighing.share_error, weighing.effective_size / effort.chains)
 
 

@@ -99,11 +99,12 @@ class Loop:
             trainer.run_block(self.source, batches)
 
     def _due_effort(self, block: range, is_recorded: bool) -> Effort | None:
-        """Chains cannot tell the shares of separate modes, so the first record needs a correction to measure them."""
+        """The first record needs a correction to measure the shares, and chains that stop jumping need theirs back."""
         clustering = self.trainer.clustering
         if clustering is None or block.stop == self.blocks.steps:
             return None
-        if is_recorded and clustering.is_multimodal and self.finding is None:
+        is_unmeasured = is_recorded and clustering.is_multimodal and self.finding is None
+        if self.trainer.chains.end_refused_jumps() or is_unmeasured:
             return QUICK
         return due_effort(block, self.blocks, clustering, self.finding)
 
