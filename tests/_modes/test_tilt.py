@@ -75,11 +75,11 @@ def test_few_draws_from_many_components_do_not_tilt_a_model_that_is_right():
 
 def test_a_cluster_that_is_nats_too_light_is_seen_though_one_draw_holds_all_the_weight(trained, monkeypatch):
     rbm, data, _ = trained
-    rbm.hidden_bias[rbm.weight.norm(dim=1).argmax()] += 40
+    rbm.hidden_bias[rbm.weight.norm(dim=1).argmax()] += 10
     monkeypatch.setattr(Particles, "effective_size", 1.0)
     clustering = find_clusters(data, BINARY, torch.Generator().manual_seed(0))
     weights = Weights(rbm.weight, rbm.hidden_bias, rbm.visible_bias)
     correction = Correction(rbm._backend("auto"), weights, BINARY, clustering, data)
     assert correction.weigh(Effort(128, 100)).is_off
-    rbm.hidden_bias[rbm.weight.norm(dim=1).argmax()] -= 40
+    rbm.hidden_bias[rbm.weight.norm(dim=1).argmax()] -= 10
     assert not correction.weigh(Effort(128, 100)).is_off

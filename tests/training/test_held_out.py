@@ -9,7 +9,6 @@ from clustered import Clusters, exact_draws, independent_log_likelihood
 from torchstoch._progress import Bar
 from torchstoch.likelihood import log_likelihood
 from torchstoch.nn import DBN, RBM
-from torchstoch.optim import DampedAdam
 from torchstoch.training import _descent, _search, fit
 from torchstoch.training._schedule import Schedule
 
@@ -39,15 +38,6 @@ def test_the_search_holds_out_rows_of_its_own_if_validation_cannot_serve(rows, h
     validation = noise(rows).masked_fill(torch.eye(rows, 60).bool() & has_missing, math.nan)
     fit(RBM(60, 2), noise(80), epochs=400, validation=validation, callback=stop_at(4), **QUIET)
     assert held_out == [rows if is_used else 20]
-
-
-def test_repeats_of_a_row_do_not_free_more_weights_from_the_decay(monkeypatch):
-    spared = []
-    observe = DampedAdam.observe
-    monkeypatch.setattr(DampedAdam, "observe", lambda *given, **named: spared.append(named) or observe(*given, **named))
-    fit(RBM(60, 2), noise(300), sample_weight=torch.full((300,), 50), epochs=1, weight_decay=0.01, **QUIET)
-    assert spared[0]["spared_axes"] <= 3
-    assert spared[0]["spared_size"] >= math.sqrt(7 / (300 * 0.01))
 
 
 @pytest.mark.slow

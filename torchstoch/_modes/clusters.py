@@ -32,14 +32,12 @@ class Clustering(NamedTuple):
         cluster_of: The cluster to which each of those components belongs.
         clusters: The mixture with one component for each cluster. Rows with no gap among them are one cluster.
         gap: The median, over the clusters, of the separation from the nearest other one; 0 if there is none.
-        rows: How many distinct rows were clustered. The mixtures' counts include their repeats.
     """
 
     summary: Mixture
     cluster_of: Tensor
     clusters: Mixture
     gap: float
-    rows: int
 
     @property
     def is_multimodal(self) -> bool:
@@ -50,8 +48,7 @@ class Clustering(NamedTuple):
 
     @classmethod
     def read(cls, state: dict[str, Any]) -> "Clustering":
-        summary, clusters = (Mixture.read(state[name]) for name in ("summary", "clusters"))
-        return cls(summary, state["cluster_of"], clusters, state["gap"], state.get("rows", int(clusters.counts.sum())))
+        return cls(Mixture.read(state["summary"]), state["cluster_of"], Mixture.read(state["clusters"]), state["gap"])
 
 
 def pick_rows(rows: int, width: int, generator: torch.Generator, most: int = 4096) -> Tensor:
@@ -79,7 +76,7 @@ def find_clusters(
         Mixture(Mixture.of(activities, each).means, each.bincount(repeats).to(activities))
         for each in (cluster_of[labels], labels)
     )
-    return Clustering(soften(components, clusters.means[cluster_of]), cluster_of, clusters, gap, len(activities))
+    return Clustering(soften(components, clusters.means[cluster_of]), cluster_of, clusters, gap)
 
 
 def _are_bits(units: Units, width: int) -> Tensor:

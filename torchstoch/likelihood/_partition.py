@@ -51,7 +51,8 @@ def stack_log_partition(model: RBM | DBN, rows: Rows | None, request: Request, a
             "weight_decay or gibbs_steps"
         )
     forward = forward_estimate(particles)
-    if forward.stderr > _UNTRUSTED_STDERR or particles.effective_size < min(_LEAST_EFFECTIVE_CHAINS, chains / 4):
+    least = min(_LEAST_EFFECTIVE_CHAINS, 1 + chains / 4)  # One chain always counts.
+    if forward.stderr > _UNTRUSTED_STDERR or particles.effective_size < least:
         warn(
             f"log Z rests on {particles.effective_size:.1f} effective chains of {chains}, so it may be off by more "
             f"than its standard error of {forward.stderr:.1f} nats; raise steps={steps}"

@@ -168,10 +168,10 @@ class Trainer:
         """
         if self.clustering is None:
             return {"spared_axes": 0}
-        rows = self.clustering.rows
+        counts = self.clustering.clusters.counts
+        rows = int(counts.sum())
         size = math.sqrt(_DEGREES_OF_FREEDOM / (rows * self.weight_decay)) if self.weight_decay else None
-        axes = max(len(self.clustering.clusters.counts) - 1, rows // _ROWS_FOR_AN_AXIS)
-        return {"spared_axes": axes, "spared_size": size}
+        return {"spared_axes": max(len(counts) - 1, rows // _ROWS_FOR_AN_AXIS), "spared_size": size}
 
     # The three parts of a step.
 
