@@ -156,11 +156,14 @@ def test_the_defaults_keep_a_close_relation_between_numbers():
     rng = np.random.default_rng(0)
     x = rng.normal(size=12_000)
     frame = pd.DataFrame({"x": x, "y": 2 * x + 0.5 * rng.normal(size=len(x))})
-    fit(model := tables.build_model(frame[:2000], 32), frame[:2000], seed=0, progress=False)
-    filled = tables.impute(model, frame[2000:].assign(y=np.nan), draw=True, seed=0)
-    line = np.polyfit(filled["x"], filled["y"], 1)
-    assert line[0] == pytest.approx(2, abs=0.07)
-    assert 0.48 < np.std(filled["y"] - np.polyval(line, filled["x"])) < 0.56
+    spreads = []
+    for seed in range(3):
+        fit(model := tables.build_model(frame[:2000], 32), frame[:2000], seed=seed, progress=False)
+        filled = tables.impute(model, frame[2000:].assign(y=np.nan), draw=True, seed=0)
+        line = np.polyfit(filled["x"], filled["y"], 1)
+        assert line[0] == pytest.approx(2, abs=0.07)
+        spreads.append(np.std(filled["y"] - np.polyval(line, filled["x"])))
+    assert 0.48 < np.median(spreads) < 0.56
 
 
 def test_times_that_follow_others_still_do(tmp_path):

@@ -49,7 +49,7 @@ def test_samples_and_ais_of_genomes_agree_with_enumeration(genomes):
 def test_three_seeds_of_ais_agree_on_mushrooms(reference):
     data, test = read(reference, "mushrooms", "train", "test")
     fit(rbm := RBM(112, 100), data, **QUIET)
-    estimates = [log_likelihood(rbm, test, seed=seed) for seed in range(3)]
+    estimates = [log_likelihood(rbm, test, chains=1024, seed=seed) for seed in range(3)]
     for first, second in itertools.combinations(estimates, 2):
         assert abs(first.value - second.value) < MOST_STANDARD_ERRORS * math.hypot(first.stderr, second.stderr) < 1
     assert min(estimate.value for estimate in estimates) > -10.7
