@@ -94,9 +94,6 @@ class Correction:
     def _components(self, activities: Tensor) -> Tensor:
         return self.clustering.summary.nearest(activities, self.cpu_units)
 
-    def _clusters_of(self, activities: Tensor) -> Tensor:
-        return self.clustering.cluster_of[self._components(activities)]
-
     def _shares(self, components: Tensor, log_weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the share that some rows give to each component of the summary, and to each cluster."""
         cluster_of = self.clustering.cluster_of
@@ -116,14 +113,16 @@ class Correction:
         modes = survey(annealer, self.clustering.summary, -(-effort.sweeps // 2))
         particles = annealer.forward(modes.base, *effort, label="weighing the modes")
         draws = annealer.activities(particles.visible).cpu()
-        found, wanted = self._shares(self._components(draws), particles.log_weights), self._shares(self.labels)
+        components = self._components(draws)
+        found, wanted = self._shares(components, particles.log_weights), self._shares(self.labels)
         # Whatever a share is, this angle has a variance of about 1 / 4n in n independent draws (Anscombe 1948).
         size = particles.effective_size
         angles = [((size * torch.cat(each) + 3 / 8) / (size + 3 / 4)).sqrt().asin() for each in (found, wanted)]
         score = 2 * math.sqrt(size) * float((angles[0] - angles[1]).abs().max())
-        # Draws that are worth only one pass that test whatever the shares. Yet the log of a share has a standard error
-        # of at most 1, by the delta method, so they can show that clusters which they reached are nats too light.
-        shortfall = float((wanted[1] * (wanted[1] / found[1]).log())[self._clusters_of(draws).unique()].nansum())
+        # With an effective size near 1, no shares fail that test. Yet the log of a share has a standard error of at
+        # most 1, by the delta method, so the draws can still show that clusters which they reached are nats too light.
+        reached = self.clustering.cluster_of[components].unique()
+        shortfall = float((wanted[1] * (wanted[1] / found[1]).log())[reached].nansum())
         return Weighing(
             draws,
             particles.log_weights,
@@ -164,7 +163,7 @@ class Correction:
         log_weights = log_weights.log_softmax(0) + math.log(worth)
         log_weights = torch.cat([log_weights, log_weights.new_zeros(len(chains))])
         pool = torch.cat([weighing.draws, chains])
-        clusters = self._clusters_of(pool)
+        clusters = self.clustering.cluster_of[self._components(pool)]
         log_totals = (log_weights[:, None] + one_hot(clusters).double().log()).logsumexp(0)
         log_weights += self.clustering.clusters.shares[clusters].log() - log_totals[clusters]
         order = clusters.argsort(stable=True)

@@ -32,7 +32,8 @@ class Tilt(NamedTuple):
         visible_bias: What to add to that bias.
         hidden_bias: Likewise.
         log_weights: Those of the draws under the tilted model, up to a constant.
-        gain: The rise in the data's mean log-likelihood, as each half of the draws sees it for the other half's tilt.
+        gain: The rise in the data's mean log-likelihood, as each half of the draws sees it for the other half's tilt
+            at its best length. It is the geometric mean of the two, so it is 0 if either half sees none.
     """
 
     visible_bias: Tensor

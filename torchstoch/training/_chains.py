@@ -8,7 +8,7 @@ from .._kernels.belief_nets.interface import Negatives, States
 from .._modes.jumps import Jumps
 from ._stages import Stage
 
-_LEAST_ACCEPTANCE = 0.25
+_LEAST_ACCEPTANCE = 0.25  # A proposal that fits has over a third accepted.
 
 
 class Chains:
