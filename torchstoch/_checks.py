@@ -48,7 +48,7 @@ def has_values(tensor: Tensor) -> bool:
 def are_finite(tensors: Iterable[Tensor]) -> bool:
     """Say whether no entry is NaN or infinite, with one wait for the device."""
     extremes = [end for tensor in tensors if has_values(tensor) for end in tensor.detach().aminmax()]
-    return not extremes or bool(torch.stack(extremes).isfinite().all())
+    return not extremes or all(map(math.isfinite, torch.stack(extremes).tolist()))
 
 
 def check_finite(model: nn.Module) -> None:

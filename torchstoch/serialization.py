@@ -10,6 +10,7 @@ from ._storage.archives import Format
 from ._storage.files import PathLike
 from ._storage.migrations.model_format_1 import migrate_from_format_1
 from ._storage.migrations.model_format_2 import migrate_from_format_2
+from ._transfers import fetch
 from .nn._belief_net import BeliefNet, check_model
 
 __all__ = ["load", "save"]
@@ -66,14 +67,14 @@ def write_file(path: PathLike, model: BeliefNet, training: dict[str, Any] | None
             "so the file could not be loaded; use torch.save(model.state_dict(), path)"
         )
     contents = model._description() | {
-        # A view would drag its whole storage into the file.
-        "parameters": {name: value.to("cpu", copy=True) for name, value in state.items()},
+        "parameters": dict(state),
         "trained": {name: sorted(net._record) for name, net in _nets_in(model).items() if net._record is not None},
         "schema": None if model.schema is None else model.schema._as_plain(),
         "summaries": {name: net._summary._asdict() for name, net in _nets_in(model).items() if net._summary},
         "log_partition": model._kept_log_partition,
         "training": training,
     }
+    contents = fetch(contents)  # On the CPU, so that even a bare `torch.load` opens the file anywhere.
     try:
         _build(contents)
     except RuntimeError as error:

@@ -40,7 +40,7 @@ def cost(gpu, work):
 def test_a_block_of_steps_is_one_graph_and_never_waits(gpu, path):
     launches, waits = cost(gpu, timing.training_block(path, gpu.device, timing.Size(6, 4, 5)))
     assert (gpu.replays, waits) == (1, 0)
-    assert launches <= 12
+    assert launches <= 5
 
 
 @pytest.mark.slow
@@ -132,6 +132,21 @@ def test_replays_give_exactly_what_plain_launches_give(gpu, case):
         return model.state_dict(), log_z
 
     torch.testing.assert_close(run(EARLY), run({}), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("visible", ["binary", "gaussian"])
+@pytest.mark.filterwarnings("ignore:the samples may not")
+def test_replayed_jumps_give_the_same_samples(gpu, visible):
+    def run(lengths):
+        torch.manual_seed(0)
+        rbm = RBM(12, 4, visible=visible, device="cuda")
+        gpu.reset_counts()
+        with capturing_after(lengths):
+            return rbm.sample(20, 15, backend="graphs", progress=False)
+
+    replayed = run({1: 1})
+    assert any(function == "jump" for _, function in gpu.places["captured"])
+    assert torch.equal(replayed, run({}))
 
 
 @pytest.mark.slow

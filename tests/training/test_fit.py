@@ -173,7 +173,7 @@ def test_the_pseudo_likelihood_matches_enumeration():
 
 
 def test_each_epoch_sees_every_row_once_in_a_new_order():
-    epochs = torch.cat(BatchOrder(25, 10, seed=0).batches(range(5))).view(2, 25)
+    epochs = BatchOrder(25, 10, seed=0).batches(range(5)).view(2, 25)
     assert torch.equal(epochs.sort().values, torch.arange(25).expand(2, -1))
     assert not torch.equal(*epochs)
 

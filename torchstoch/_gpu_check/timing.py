@@ -48,7 +48,7 @@ def training_block(name: str, device: torch.device, size: Size) -> Callable[[], 
     trainer.start(Start(None, {}), source, size.rows)
     picks = torch.randperm(size.rows, device=device)
     trainer.observe(source.read(stage, picks))
-    return partial(trainer.run_block, source, [picks] * LONGEST)
+    return partial(trainer.run_block, source, picks.repeat(LONGEST, 1))
 
 
 def _annealing_block(name: str, device: torch.device, size: Size) -> Callable[[], object]:

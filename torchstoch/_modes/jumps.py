@@ -36,7 +36,7 @@ class Jumps:
         self._indices = torch.arange(_COMPONENTS, device=backend.device)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name).to("cpu", copy=True) for name in ("counts", "sums", "acceptance")}
+        return {name: getattr(self, name) for name in ("counts", "sums", "acceptance")}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for name, value in state.items():

@@ -1,5 +1,7 @@
 """Draws from an RBM's own distribution: annealed from its modes, resampled by weight, and moved apart again."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -117,12 +119,30 @@ def _move_apart(annealer: Annealer, base: Base, visible: States, sweeps: int) ->
     jumps = Jumps(annealer.backend, annealer.hidden_units)
     # The proposal is fitted to other chains, because it must not depend on those that it moves.
     examples, _ = annealer.draw_from(base, _PROPOSAL_ROWS)
-    for _ in range(min(rounds, _PROPOSAL_UPDATES)):
-        jumps.follow(hidden := machine.up.sample(examples))
-        examples = machine.down.sample(hidden)
+
+    def follow() -> None:
+        jumps.follow(codes := machine.up.sample(examples))
+        examples[:] = machine.down.sample(codes)
+
+    def jump() -> None:
+        visible[:] = machine.down.sample(jumps.jump(machine, machine.up.sample(visible)))
+
+    _repeater(annealer.backend, follow)(min(rounds, _PROPOSAL_UPDATES))
+    make_jumps = _repeater(annealer.backend, jump)
     with annealer.bar("sampling", sweeps) as bar:
         for _ in range(rounds):
-            visible = machine.down.sample(jumps.jump(machine, machine.up.sample(visible)))
-            visible = annealer.gibbs(visible, sweeps // rounds - 1)
+            make_jumps(1)
+            visible[:] = annealer.gibbs(visible, sweeps // rounds - 1)
             bar.update(sweeps // rounds)
     return machine.up.sample(visible)
+
+
+def _repeater(backend: Backend, step: Callable[[], None]) -> Callable[[int], None]:
+    """Return a function that takes `step` so many times, as graphs if it can. The step must work in place."""
+
+    def work(count: int) -> None:
+        for _ in range(count):
+            step()
+
+    replayer = backend.replayer()
+    return work if replayer is None else partial(replayer.repeat, work)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, linear, logsigmoid
 
 from .._resampling import systematic
+from .._transfers import send
 from .base import Units, Weights, check_reals, softplus
 
 _FLIPS = 8  # The units of each row from which the pseudo-likelihood is estimated.
@@ -94,12 +95,13 @@ class BinaryUnits(Units):
         on = activities.sum(1, keepdim=True)
         pick_weights = activities / on.clamp(min=1) + (1 - activities) / (width - on).clamp(min=1)
         totals = pick_weights.sum(1, keepdim=True)
-        picks = systematic(pick_weights, _FLIPS, torch.rand(rows, 1, generator=generator, device="cpu").to(totals))
+        offsets = torch.rand(rows, 1, generator=generator, device="cpu")
+        picks = systematic(pick_weights, _FLIPS, send(offsets, totals.device).to(totals))
 
         fields = linear(activities, rbm.weight, rbm.bias)[:, None]
         signs = 1 - 2 * activities.gather(1, picks)
         flipped = embedding(picks, rbm.weight.T.contiguous()).mul_(signs[..., None]).add_(fields)
-        gains = signs * rbm.input_bias[picks] + _softplus_sums(flipped) - _softplus_sums(fields.clone())
+        gains = signs * rbm.input_bias[picks] + _softplus_sums(flipped) - softplus(fields).sum(-1)
 
         # Every unit is scored to second order in the weights, so the picks need only estimate that score's error.
         on_hidden = fields[:, 0].sigmoid()

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from .._checks import device_memory
 from .._data.rows import Rows
 from .._kernels.belief_nets.interface import widest_float
 from .._precision import precise
@@ -20,7 +21,8 @@ from ._partition import stack_log_partition
 from ._request import Request
 
 _CHUNK_ENTRIES = 2**23
-_CUDA_CHUNK_ENTRIES = 2**26  # With smaller ones, a GPU would wait for the host.
+_CUDA_CHUNK_ENTRIES = 2**28  # With smaller ones, a large card would wait for the host.
+_BYTES_FOR_AN_ENTRY = 128  # Of a card's memory. Several temporaries of a chunk are held at once.
 
 
 def stack_log_likelihood(model: RBM | DBN, rows: Rows, request: Request) -> Estimate:
@@ -70,7 +72,9 @@ def unnormalised_log_probs(model: RBM | DBN, rows: Rows, request: Request) -> tu
         return result
 
     results = []
-    entries = _CUDA_CHUNK_ENTRIES if backend.device.type == "cuda" else _CHUNK_ENTRIES
+    entries = _CHUNK_ENTRIES
+    if backend.device.type == "cuda":
+        entries = min(_CUDA_CHUNK_ENTRIES, int(device_memory(backend.device)) // _BYTES_FOR_AN_ENTRY)
     is_slow = has_missing or annealer is not None
     capacity = max(_gaps.CHAINS, entries // (8 if is_slow else 1) // max(model._widths()))
     is_quiet = not request.progress

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._data.weights import Repeats
 from .._seeds import derive_generator
+from .._transfers import send
 
 
 class BatchOrder:
@@ -21,7 +22,7 @@ class BatchOrder:
         self.repeats = repeats
         self.batch_size = batch_size
         self.seed = seed
-        self.device = device
+        self.device = torch.device(device)
         self.epoch = -1
         self.shuffle = torch.empty(0)
 
@@ -32,8 +33,8 @@ class BatchOrder:
             return positions
         return self.repeats.rows_at(positions, torch.rand((), generator=generator, device="cpu"))
 
-    def batches(self, steps: range) -> tuple[Tensor, ...]:
-        """The row indices of each step."""
+    def batches(self, steps: range) -> Tensor:
+        """Return the indices into the data, with a row for each step."""
         pieces = []
         position = steps.start * self.batch_size
         end = steps.stop * self.batch_size
@@ -41,7 +42,7 @@ class BatchOrder:
             epoch, start = divmod(position, self.rows)
             if epoch != self.epoch:
                 self.epoch = epoch
-                self.shuffle = self._shuffle(epoch).to(self.device)
+                self.shuffle = send(self._shuffle(epoch), self.device)
             pieces.append(self.shuffle[start : start + end - position])
             position += len(pieces[-1])
-        return torch.cat(pieces).split(self.batch_size)
+        return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(-1, self.batch_size)

@@ -6,9 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
-
 from .._processes import ProcessGroup
 from .._storage.files import PathLike, check_writable, remove_partial_writes
 from .._storage.identities import check_same_run, checksum, identify, kept_defaults
@@ -80,9 +77,5 @@ class Checkpoint:
         return self.processes.from_leader(self.pace.is_due)
 
     def write(self, model: BeliefNet, training: dict[str, Any]) -> None:
-        def write() -> None:
-            # On the CPU, so that even a bare `torch.load` opens the file anywhere.
-            on_host = tree_map_only(Tensor, lambda tensor: tensor.cpu(), training)
-            write_file(self.path, model, on_host | {"identity": self.identity})
-
+        write = partial(write_file, self.path, model, training | {"identity": self.identity})
         self.processes.from_leader(lambda: self.pace.run(write))

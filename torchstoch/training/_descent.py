@@ -11,6 +11,7 @@ from .._modes.clusters import Clustering
 from .._progress import Bar, say
 from .._seeds import derive_seed, private_rng
 from .._storage.identities import check_same_run
+from .._transfers import fetch
 from ..nn import DBN, RBM
 from ..nn._belief_net import JOINT
 from ._correction import Finding, chains_share_error, warn_of_modes
@@ -101,8 +102,7 @@ class Descent(Run):
             with trainer.averaged():
                 record["validation_pseudo_likelihood"] = score = probe.scores(trainer.stage).whole
             if trainer.stage.name == self.stages[-1] and (self.best is None or score >= self.best["score"]):
-                weights = {name: value.to("cpu", copy=True) for name, value in self.model._plain_state().items()}
-                self.best = {"epoch": epoch, "score": score, "weights": weights}
+                self.best = {"epoch": epoch, "score": score, "weights": fetch(dict(self.model._plain_state()))}
         if trainer.clustering is not None:
             annealed = None if loop.finding is None else loop.finding.share_error
             record["share_error"] = self._share_error(trainer.stage, trainer.clustering, annealed)
@@ -233,14 +233,15 @@ class Descent(Run):
         trainer = loop.trainer.state_dict()
         check_storable(trainer["optimizer"])
         trainer["chains"]["hidden"] = torch.cat(processes.gather(trainer["chains"]["hidden"]))
-        acceptance = trainer["chains"]["jumps"]["acceptance"]  # Only the mean over the processes decides anything.
-        acceptance.fill_(processes.mean(float(acceptance)))
+        jumps = trainer["chains"]["jumps"]
+        jumps["acceptance"] = jumps["acceptance"].clone()
+        processes.average(jumps["acceptance"])  # Only the mean over the processes decides anything.
         clamped = []
         if loop.source.clamped is not None:
             hidden = self.backend.to_tensor(loop.source.clamped, self.model._widths()[1])
             clamped = processes.gather(hidden.bool().cpu())
         return {
-            "iterate": {name: value.detach().to("cpu", copy=True) for name, value in iterate.items()},
+            "iterate": iterate,
             "trainer": trainer,
             "optimizer": self.optimizer_description,
             "clamped_chains": clamped,

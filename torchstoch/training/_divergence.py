@@ -40,8 +40,7 @@ class Safeguard:
         self.weights: list[Tensor] = list(torch._foreach_mul(kept, 1)) if self.may_retreat else []
 
     def state_dict(self) -> dict[str, Any]:
-        weights = [each.cpu() for each in self.weights]
-        return {"weights": weights, "step": self.step, "best_score": self.best_score, "retreats": self.retreats}
+        return {"weights": self.weights, "step": self.step, "best_score": self.best_score, "retreats": self.retreats}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A state with no weights, from a run that kept none, leaves those of now in their place."""

@@ -91,12 +91,12 @@ class FusedSteps:
         numbers, *batch = self.inputs
         self._descend(Batch(*batch), moves[0], numbers)
 
-    def block(self, source: Source, batches: Sequence[Tensor], moves: list[Moves], steps: list[Step]) -> None:
+    def block(self, source: Source, batches: Tensor, moves: list[Moves], steps: list[Step]) -> None:
         """Take a step on each batch of indices into rows that are whole, on the device, and the same at each call."""
         if self.replayer is None:
             self._launch_block(source, batches, moves, steps)
             return
-        tables = [torch.stack(list(batches)), self._numbers(steps)]
+        tables = [batches, self._numbers(steps)]
         if not self.tapes:
             self.tapes = [Tape((BLOCK_STEPS, each.shape[1]), each.dtype, self.stage.backend.device) for each in tables]
         for tape, table in zip(self.tapes, tables, strict=True):
@@ -108,13 +108,13 @@ class FusedSteps:
         for each, picks, numbers in zip(moves, *(tape.take(len(moves)) for tape in self.tapes), strict=True):
             self._descend(source.read(self.stage, picks), each, numbers)
 
-    def _launch_block(self, source: Source, batches: Sequence[Tensor], moves: list[Moves], steps: list[Step]) -> None:
+    def _launch_block(self, source: Source, batches: Tensor, moves: list[Moves], steps: list[Step]) -> None:
         """Read many batches at once. Between kernels the interpreter runs alone, and from cold caches."""
         size = len(batches[0])
         together = max(1, source.rows.chunk_rows // size)
         for index, (step_moves, step) in enumerate(zip(moves, steps, strict=True)):
             if index % together == 0:
-                data, labels = source.read(self.stage, torch.cat(tuple(batches[index : index + together])))
+                data, labels = source.read(self.stage, batches[index : index + together].flatten())
             part = slice(index % together * size, (index % together + 1) * size)
             self._descend(Batch(data[part], None if labels is None else labels[part]), step_moves, step)
 

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-import torch
-
 from .._modes.correction import Effort
 from .._seeds import derive_seed
 from ..nn._belief_net import JOINT
@@ -74,8 +72,11 @@ class Loop:
             self._take(block)
             epoch, record_step = self.blocks.next_record(block.start)
             is_recorded = block.stop == record_step
-            effort = self._due_effort(block, is_recorded)
-            if not (is_recorded or effort or crosses(block, CHECK_STEPS)):
+            effort = None
+            if trainer.clustering is not None and block.stop < self.blocks.steps:
+                effort = self._due_effort(block, is_recorded, trainer.chains.end_refused_jumps())
+            is_overdue = self.blocks.record_steps > CHECK_STEPS and crosses(block, CHECK_STEPS)
+            if not (is_recorded or effort or is_overdue):
                 yield Pause()
             elif (score := self._check()) is None:
                 yield Pause(has_retreated=True)
@@ -93,18 +94,16 @@ class Loop:
         batches = self.order.batches(block)
         self._reseed("block", block.start)
         if trainer.needs_observation(len(block)):
-            picks = torch.cat(batches)[:_OBSERVED_ROWS]
+            picks = batches.flatten()[:_OBSERVED_ROWS]
             trainer.observe(self.source.read(trainer.stage, picks, trainer.chains))
         with self.optimizer_rng(block.start):
             trainer.run_block(self.source, batches)
 
-    def _due_effort(self, block: range, is_recorded: bool) -> Effort | None:
+    def _due_effort(self, block: range, is_recorded: bool, have_jumps_ended: bool) -> Effort | None:
         """The first record needs a correction to measure the shares, and chains that stop jumping need theirs back."""
         clustering = self.trainer.clustering
-        if clustering is None or block.stop == self.blocks.steps:
-            return None
-        is_unmeasured = is_recorded and clustering.is_multimodal and self.finding is None
-        if self.trainer.chains.end_refused_jumps() or is_unmeasured:
+        assert clustering is not None
+        if have_jumps_ended or (is_recorded and clustering.is_multimodal and self.finding is None):
             return QUICK
         return due_effort(block, self.blocks, clustering, self.finding)
 

@@ -14,6 +14,7 @@ from .._data.rows import Rows
 from .._processes import ProcessGroup
 from .._seeds import derive_seed, resolve_seed
 from .._storage.migrations.training_states import migrate_pcd_state
+from .._transfers import fetch
 from .._warn import warn
 from ..nn import DBN, RBM
 from ..nn._belief_net import JOINT, layer_stage
@@ -258,7 +259,7 @@ class PCD:
         self._check_not_averaged()
         if not self._has_chains:
             raise ValueError("there is no state before the first step; take one first")
-        return {
+        state = {
             "version": _VERSION,
             "stage": self.stage,
             "seed": self._seed,
@@ -269,6 +270,7 @@ class PCD:
             "trainer": self._trainer.state_dict(),
             "safeguard": self._safeguard.state_dict(),
         }
+        return fetch(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`, with its settings, exactly as that run would have. Load the model's weights too."""

@@ -65,6 +65,11 @@ class Blocks:
     def _steps_in(self, epochs: int) -> int:
         return -(-epochs * self.rows // self.batch_size)
 
+    @property
+    def record_steps(self) -> int:
+        """The most steps between two records."""
+        return self.next_record(0)[1]
+
     def next_record(self, done: int) -> tuple[int, int]:
         """Return the epoch and step count of the first record after `done` steps: each epoch, thinned if many."""
         stride = math.ceil(self.epochs / self.records)

@@ -1,7 +1,7 @@
 """One step of a stage: sampling, the gradient and the update. `PCD` and `fit` both take their steps here."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -100,13 +100,13 @@ class Trainer:
         self._seen = self._versions()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all but the weights, with this process's chains."""
+        """Return all but the weights, with this process's chains. The tensors are not copies."""
         return {
             "steps": self.steps,
             "chains": self.chains.state_dict(),
             "clustering": None if self.clustering is None else self.clustering.state_dict(),
-            "lower_limits": {name: limit.cpu() for name, limit in self._lower_limits.items()},
-            "offsets": [[offset.to("cpu", copy=True) for offset in offsets] for offsets in self.offsets],
+            "lower_limits": self._lower_limits,
+            "offsets": list(map(list, self.offsets)),
             "optimizer": self.optimizer.state_dict(),
         }
 
@@ -259,8 +259,8 @@ class Trainer:
         self._fused_steps().one(batch, self._next_moves(), step)
         increment_version(self.parameters)
 
-    def run_block(self, source: Source, batches: Sequence[Tensor]) -> None:
-        """Take a step on each batch of indices into the rows, and end the block. Graphs replay it where they can."""
+    def run_block(self, source: Source, batches: Tensor) -> None:
+        """Take a step on each row of indices into the data, and end the block. Graphs replay it where they can."""
         rows = source.rows
         self.catch_up()
         is_resident = rows.known is None and rows.table.device == self.backend.device

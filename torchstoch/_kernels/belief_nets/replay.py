@@ -54,18 +54,16 @@ class Tape:
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
         self.table = torch.zeros(shape, dtype=dtype, device=device)
-        self.cursor = torch.arange(LONGEST, device=device)
 
     def load(self, rows: Tensor) -> None:
-        """Rewind, and put `rows` at the start."""
+        """Put `rows` at the start."""
         self.table[: len(rows)].copy_(rows, non_blocking=True)
-        torch.arange(LONGEST, out=self.cursor, device=self.cursor.device)
 
     def take(self, count: int) -> Tensor:
-        """Return the next rows, of which there may be at most `LONGEST`."""
-        rows = self.table.index_select(0, self.cursor[:count])
-        self.cursor += count
-        return rows
+        """Return the first rows, and move the others up."""
+        rolled = self.table.roll(-count, 0)
+        self.table.copy_(rolled)
+        return rolled[-count:]
 
 
 class Replayer:

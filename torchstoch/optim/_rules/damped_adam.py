@@ -164,8 +164,8 @@ def _follow(state: Entry, side: str, rows: Tensor, share: float) -> None:
         basis, triangle = torch.linalg.qr(product.T)
         axes = basis.T
     old_axes.copy_(axes)
-    old_variances.copy_(triangle.diagonal().abs())
+    torch.abs(triangle.diagonal(), out=old_variances)
 
     factors = all_variances.clamp(min=1).rsqrt()
-    scale.copy_(factors[RANK:].amin())
-    cuts.copy_((1 - factors[:RANK] / scale).clamp(min=0))
+    torch.amin(factors[RANK:], 0, keepdim=True, out=scale)
+    torch.clamp(1 - factors[:RANK] / scale, min=0, out=cuts)

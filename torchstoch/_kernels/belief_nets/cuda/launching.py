@@ -69,11 +69,9 @@ class Launcher:
 
     def reseed(self, seed: int | None) -> None:
         """Start the RNG again, in place, at `seed` or at one from the generator."""
-        self.rng.zero_()
+        self.rng.copy_(torch.tensor([seed or 0, 0], device="cpu"), non_blocking=True)
         if seed is None:
             self.rng[:1].random_(generator=self.generator)
-        else:
-            self.rng[:1].fill_(seed)
         self.ticks = 0
         self.is_seeded = True
 
