@@ -1,4 +1,4 @@
-"""A Gibbs sweep of a sigmoid belief net, and a long run of a deep belief net. About 25 minutes on two cores.
+"""A Gibbs sweep of a sigmoid belief net, and a long run of a deep belief net. About 40 minutes on two cores.
 
 The part `estimates` scores the net of `make mnist`, so run that first.
 """
@@ -23,6 +23,19 @@ from torchstoch.training._sbn.conditionals import LayerDraw
 
 RECIPE_MODEL = "runs/mnist-dbn/model.pt"
 QUIET = {"seed": 0, "progress": False}
+# Chosen on 5,000 validation digits.
+DEEP_SIZES = [784, 1200, 1000]
+DEEP_RUN = {
+    "after pre-training": {"epochs": 110, "joint_epochs": 0, "lr": 0.014, "weight_decay": 8e-5},
+    "after joint training": {
+        "epochs": 0,
+        "joint_epochs": 55,
+        "joint_lr": 0.004,
+        "gibbs_steps": 4,
+        "posterior_draws": 4,
+        "weight_decay": 2e-4,
+    },
+}
 
 
 def sweep_rows(bits: Tensor, unit: float) -> Iterator[list[str]]:
@@ -46,15 +59,25 @@ def sweep_rows(bits: Tensor, unit: float) -> Iterator[list[str]]:
         ]
 
 
-def deep_rows(images: Tensor, test: Tensor, unit: float) -> Iterator[list[str]]:
+def epoch_seconds(bits: Tensor) -> float:
+    return median_seconds({"E": partial(BernoulliRBM(500, batch_size=100, n_iter=1).fit, bits.numpy())}, 3)["E"]
+
+
+def deep_rows(images: Tensor, bits: Tensor, test: Tensor, unit: float) -> Iterator[list[str]]:
+    """A shared machine's speed drifts over so long a run, so E is timed again after each stage."""
     torch.manual_seed(0)
-    dbn, train = DBN([784, 700, 1000]), partial(fit, weight_decay=3e-5, **QUIET)
-    score = partial(log_likelihood, data=test, **QUIET)
-    spent = seconds(partial(train, dbn, images, epochs=120, joint_epochs=0, lr=0.02))
-    yield ["after pre-training", f"{spent / unit:.0f}", str(score(dbn, samples=100))]
-    spent += seconds(partial(train, dbn, images, joint_epochs=50, epochs=0, joint_lr=0.008, posterior_draws=6))
-    yield ["after joint training", f"{spent / unit:.0f}", str(score(dbn))]
-    yield ["the same, by reverse AIS", "", str(score(dbn, method="reverse"))]
+    dbn = DBN(DEEP_SIZES)
+    spent = 0.0
+    units = [unit]
+    for name, settings in DEEP_RUN.items():
+        spent += seconds(partial(fit, dbn, images, **settings, **QUIET))
+        units.append(epoch_seconds(bits))
+        log_z = log_partition(dbn, keep=True, **QUIET)
+        estimate = log_likelihood(dbn, test, **QUIET)
+        yield [name, f"{spent:.0f}", f"{spent / max(units):.0f} to {spent / min(units):.0f}", str(estimate)]
+    reverse = log_partition(dbn, test, method="reverse", **QUIET)
+    value = estimate.value + log_z.value - reverse.value
+    yield ["the same, by reverse AIS", "", "", f"{value:.2f} ± {reverse.stderr:.2f}"]
 
 
 def estimate_rows(test: Tensor) -> Iterator[list[str]]:
@@ -71,13 +94,14 @@ def main() -> None:
     parts = chosen_parts(__doc__, ["sweep", "deep", "estimates"], ["torch", "numba", "scikit-learn"])
     images, test = datasets.mnist(train=True)[0], datasets.binarize(datasets.mnist(train=False)[0], seed=0)
     bits = datasets.binarize(images, seed=0)
-    unit = median_seconds({"E": partial(BernoulliRBM(500, batch_size=100, n_iter=1).fit, bits.numpy())}, 1)["E"]
+    unit = epoch_seconds(bits)
     print(f"E is {unit:.2f} s")
     if "sweep" in parts:
         header = ["Back end", "Seconds", "E", "Relative time", "Peak GB so far"]
         print_table("A Gibbs sweep of 784-200 on 60,000 digits", header, sweep_rows(bits, unit))
     if "deep" in parts:
-        print_table("DBN 784-700-1000", ["Model", "Training E", "Test log-likelihood"], deep_rows(images, test, unit))
+        header = ["Model", "Training seconds", "In E", "Test log-likelihood"]
+        print_table(f"DBN {DEEP_SIZES}", header, deep_rows(images, bits, test, unit))
     if "estimates" in parts:
         print_table("Estimates of one likelihood", ["Settings", "Seconds", "Estimate"], estimate_rows(test))
 

@@ -38,7 +38,7 @@ from torchstoch.training import PCD, fit
 from torchstoch.training._trainer import Trainer
 
 LONG_RUN = {"epochs": 300, "lr": 0.02, "weight_decay": 3e-5}
-SHORT_RUN = {"epochs": 12}
+SHORT_RUN = {"epochs": 14, "gibbs_steps": 2, "lr": 0.03, "weight_decay": 1e-5}
 RELEASED_SHORT_RUN = {"epochs": 15, "lr": 0.03}
 PEER_BUDGET = 10  # In E.
 PEER_SETTINGS = {

@@ -5,9 +5,12 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 Tree = TypeVar("Tree")
+
+_MOST_JOINED_BYTES = 2**20  # A larger tensor takes longer to copy than to wait for, and a join would double its memory.
 
 
 def send(values: Tensor, device: torch.device) -> Tensor:
@@ -20,14 +23,17 @@ def send(values: Tensor, device: torch.device) -> Tensor:
 
 
 def fetch(tree: Tree) -> Tree:
-    """Return nested dicts and lists with a copy of each tensor on the CPU. A device is waited for once a dtype."""
+    """Return nested dicts and lists with a copy of each tensor on the CPU. Small ones share a wait for the device."""
     leaves, layout = tree_flatten(tree)
     groups = defaultdict(list)
     for index, leaf in enumerate(leaves):
-        if isinstance(leaf, Tensor) and (leaf.is_cpu or leaf.layout != torch.strided):
-            leaves[index] = leaf.detach().to("cpu", copy=True)
-        elif isinstance(leaf, Tensor):
+        if not isinstance(leaf, Tensor):
+            continue
+        is_plain = type(leaf) in (Tensor, Parameter) and leaf.layout == torch.strided
+        if is_plain and not leaf.is_cpu and leaf.nbytes <= _MOST_JOINED_BYTES:
             groups[leaf.device, leaf.dtype].append(index)
+        else:
+            leaves[index] = leaf.detach().to("cpu", copy=True)
     for indices in groups.values():
         parts = [leaves[index].detach().flatten() for index in indices]
         for index, part in zip(indices, torch.cat(parts).cpu().split(list(map(len, parts))), strict=True):

@@ -90,6 +90,17 @@ def test_a_machines_graphs_outlive_those_of_another(where, request):
         assert torch.equal(machines[0].gibbs(starts, 3), expected)
 
 
+def test_gibbs_can_be_captured_in_a_graph_of_ones_own(gpu, path):
+    rbm = RBM(6, 4, device="cuda")
+    engine = rbm._backend(path)
+    machine = engine.machine(rbm.weight, rbm.hidden_bias, rbm.visible_bias)
+    starts = engine.draw(torch.rand(5, 6))
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        engine.reseed_from(None)
+        machine.gibbs(starts, 2)
+    assert gpu.captured > 4
+
+
 def test_rows_on_the_device_may_pick_from_a_table_on_the_host(gpu, path):
     engine = RBM(6, 4, device="cuda")._backend(path)
     assert len(engine.draw(torch.eye(6), torch.arange(2, device="cuda"))) == 2

@@ -22,6 +22,13 @@ def test_a_tree_comes_whole_with_one_wait_for_each_dtype(gpu):
     assert on_device["b"]["host"].all()
 
 
+def test_large_tensors_are_not_joined_on_the_device(gpu):
+    large = [torch.ones(2**19, device="cuda") for _ in range(3)]
+    gpu.reset_counts()
+    assert all(each.is_cpu and each.all() for each in fetch(large))
+    assert gpu.launches == gpu.waits == 3
+
+
 def test_saving_a_model_waits_once(gpu, tmp_path):
     dbn = DBN([6, 5, 4, 3], device="cuda")
     gpu.reset_counts()

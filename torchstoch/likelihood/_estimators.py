@@ -85,7 +85,7 @@ def log_partition(
     return estimate
 
 
-@memory_advice("chains")
+@memory_advice("chains, or free some of its memory")
 def log_likelihood(
     model: RBM | DBN | SigmoidBeliefNet,
     data: Any,

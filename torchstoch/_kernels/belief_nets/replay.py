@@ -61,9 +61,9 @@ class Tape:
 
     def take(self, count: int) -> Tensor:
         """Return the first rows, and move the others up."""
-        rolled = self.table.roll(-count, 0)
-        self.table.copy_(rolled)
-        return rolled[-count:]
+        rows = self.table[:count].clone()  # Always aligned alike, or Triton would compile again within a capture.
+        self.table.copy_(self.table.roll(-count, 0))
+        return rows
 
 
 class Replayer:

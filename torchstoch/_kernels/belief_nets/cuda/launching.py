@@ -69,9 +69,10 @@ class Launcher:
 
     def reseed(self, seed: int | None) -> None:
         """Start the RNG again, in place, at `seed` or at one from the generator."""
-        self.rng.copy_(torch.tensor([seed or 0, 0], device="cpu"), non_blocking=True)
-        if seed is None:
-            self.rng[:1].random_(generator=self.generator)
+        if seed is None:  # A caller's own graph may be capturing, which allows no copy from the host.
+            self.rng.zero_()[:1].random_(generator=self.generator)
+        else:
+            self.rng.copy_(torch.tensor([seed, 0], device="cpu"), non_blocking=True)
         self.ticks = 0
         self.is_seeded = True
 
