@@ -23,7 +23,7 @@ from torchstoch.training._sbn.conditionals import LayerDraw
 
 RECIPE_MODEL = "runs/mnist-dbn/model.pt"
 QUIET = {"seed": 0, "progress": False}
-# Chosen on 5,000 validation digits.
+# These lie between the best settings of shorter runs, which were scored on 5,000 validation digits.
 DEEP_SIZES = [784, 1200, 1000]
 DEEP_RUN = {
     "after pre-training": {"epochs": 110, "joint_epochs": 0, "lr": 0.014, "weight_decay": 8e-5},

@@ -13,13 +13,13 @@ Tree = TypeVar("Tree")
 _MOST_JOINED_BYTES = 2**20  # A larger tensor takes longer to copy than to wait for, and a join would double its memory.
 
 
-def send(values: Tensor, device: torch.device) -> Tensor:
+def send(values: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Return `values` on `device`, without waiting for it where that is safe.
 
     It is safe only toward CUDA. The host would read a copy before it had arrived, and MPS may read the source after it
     has been freed.
     """
-    return values.to(device, non_blocking=device.type == "cuda")
+    return values.to(device, dtype, non_blocking=device.type == "cuda")
 
 
 def fetch(tree: Tree) -> Tree:

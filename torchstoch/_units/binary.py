@@ -96,7 +96,7 @@ class BinaryUnits(Units):
         pick_weights = activities / on.clamp(min=1) + (1 - activities) / (width - on).clamp(min=1)
         totals = pick_weights.sum(1, keepdim=True)
         offsets = torch.rand(rows, 1, generator=generator, device="cpu")
-        picks = systematic(pick_weights, _FLIPS, send(offsets, totals.device).to(totals))
+        picks = systematic(pick_weights, _FLIPS, send(offsets, totals.device, totals.dtype))
 
         fields = linear(activities, rbm.weight, rbm.bias)[:, None]
         signs = 1 - 2 * activities.gather(1, picks)

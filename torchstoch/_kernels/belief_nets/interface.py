@@ -259,7 +259,7 @@ class Backend(ABC):
 
     def cast(self, tensor: Tensor) -> Tensor:
         """Return `tensor`, without its graph, on the device and in the dtype that the back end computes in."""
-        return tensor.detach().to(self.device, self.dtype, non_blocking=self.device.type == "cuda")
+        return send(tensor.detach(), self.device, self.dtype)
 
     @abstractmethod
     def reseed(self, seed: int) -> None:

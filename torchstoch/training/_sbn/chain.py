@@ -64,7 +64,7 @@ class Chain:
         states = zip([self.visible, *self.hidden], sizes, strict=True)
         own = [_packed(self.backend, each, size) for each, size in states]
         shared = {"weights": [vars(each) for each in self.weights], "top_bias": self.top_bias, "sizes": sizes}
-        return tree_map_only(Tensor, Tensor.cpu, shared) | {"states": self.backend.processes.gather(own)}
+        return shared | {"states": self.backend.processes.gather(own)}
 
     @classmethod
     def restore(cls, backend: Backend, state: dict[str, Any]) -> "Chain":
